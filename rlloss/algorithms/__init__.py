@@ -1,0 +1,1 @@
+"""One ``Compose`` an algorithm. The public names import from ``rlloss`` itself."""

@@ -1,0 +1,51 @@
+"""Soft actor-critic."""
+
+from torch import nn
+
+from rlloss.estimators.double_q import ClippedDoubleQ
+from rlloss.losses.actors import QPolicyLoss
+from rlloss.losses.base import Loss
+from rlloss.losses.compose import Compose
+from rlloss.losses.critics import QValueLoss
+from rlloss.losses.entropy import TemperatureLoss
+from rlloss.losses.reduction import Reduction
+from rlloss.modules.keys import Keys
+from rlloss.modules.targets import Target
+from rlloss.modules.temperature import Temperature
+
+
+class SACLoss(Compose):
+    """Soft actor-critic: ``loss_qvalue``, ``loss_actor`` and ``loss_alpha``.
+
+    Call ``update_targets(tau)`` after each optimiser step.
+
+    Args:
+        actor: An actor with a reparameterised distribution.
+        critics: The action values, usually an :class:`~rlloss.Ensemble` of two.
+        target_entropy: What alpha steers the entropy to, usually minus the action's size.
+        gamma: The discount.
+        alpha: Where the learned temperature starts, or your own :class:`~rlloss.Temperature`. With a fixed one
+            there is no ``loss_alpha``.
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: nn.Module,
+        *,
+        target_entropy: float,
+        gamma: float = 0.99,
+        alpha: float | Temperature = 1.0,
+        reduction: Reduction = "mean",
+        keys: Keys | None = None,
+    ) -> None:
+        if not isinstance(alpha, Temperature):
+            alpha = Temperature(alpha).to(next((p.device for p in actor.parameters()), None))
+        target = ClippedDoubleQ(actor, Target(critics), gamma=gamma, temperature=alpha)
+        parts: dict[str, Loss] = {
+            "qvalue": QValueLoss(critics, target),
+            "actor": QPolicyLoss(actor, critics, temperature=alpha),
+        }
+        if alpha.learn:
+            parts["alpha"] = TemperatureLoss(actor, alpha, target_entropy=target_entropy)
+        super().__init__(parts, reduction=reduction, keys=keys)

@@ -1,0 +1,53 @@
+"""Twin delayed deterministic policy gradients."""
+
+from typing import Any
+
+from torch import nn
+
+from rlloss.estimators.double_q import ClippedDoubleQ
+from rlloss.losses.actors import QPolicyLoss
+from rlloss.losses.compose import Compose
+from rlloss.losses.critics import QValueLoss
+from rlloss.losses.reduction import Reduction
+from rlloss.modules.keys import Keys
+from rlloss.modules.targets import Target
+
+
+class TD3Loss(Compose):
+    """TD3: ``loss_qvalue`` and ``loss_actor``.
+
+    The delay belongs to your loop. Give the actor its own optimiser, and step it and call ``update_targets(tau)``
+    on every second update; on the others ``loss["qvalue"](batch)`` is all you need. A zero weight is no substitute,
+    since Adam's momentum would keep moving the actor.
+
+    Args:
+        actor: A deterministic actor.
+        critics: The action values, usually an :class:`~rlloss.Ensemble` of two. The actor climbs the first.
+        action_spec: The action's bounds.
+        gamma: The discount.
+        target_noise: The deviation of the noise on the target's action, in half-ranges of the action.
+        noise_clip: The largest such noise, in the same unit.
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: nn.Module,
+        *,
+        action_spec: Any,
+        gamma: float = 0.99,
+        target_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        reduction: Reduction = "mean",
+        keys: Keys | None = None,
+    ) -> None:
+        target = ClippedDoubleQ(
+            Target(actor),
+            Target(critics),
+            gamma=gamma,
+            action_spec=action_spec,
+            target_noise=target_noise,
+            noise_clip=noise_clip,
+        )
+        parts = {"qvalue": QValueLoss(critics, target), "actor": QPolicyLoss(actor, critics, aggregate="first")}
+        super().__init__(parts, reduction=reduction, keys=keys)

@@ -1,0 +1,1 @@
+"""What makes batches: model rollouts, imagination, mixed buffers, reward transforms and log readers."""

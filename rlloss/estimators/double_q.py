@@ -1,0 +1,142 @@
+"""The estimator that bootstraps from the smallest of several action values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rlloss.estimators.base import Estimator
+from rlloss.estimators.rows import Rows
+from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.returns import lambda_return, one_step_return
+from rlloss.modules.calls import call, check_keyed, scratch
+from rlloss.modules.keys import Key, Keys, unique
+from rlloss.modules.policies import (
+    bounds,
+    check_stochastic,
+    deterministic_action,
+    distribution,
+    is_stochastic,
+    with_action,
+)
+from rlloss.modules.scoring import draw
+from rlloss.modules.temperature import Temperature, as_temperature
+
+
+class ClippedDoubleQ(Estimator):
+    """Bootstrap from the smallest of the critics' values for the actor's next action::
+
+        V(next) = min_i Q_i(next, a) - alpha * log pi(a | next),    a ~ pi(next)
+
+    Args:
+        actor: Chooses the next action: the current actor in SAC, a ``Target`` of it in TD3.
+        critics: One or more action values, usually a ``Target``.
+        gamma: The discount.
+        lmbda: Above 0, blend in the following rows' rewards as a lambda-return does, with no off-policy correction.
+            Each step's entropy counts in both branches of the recursion.
+        temperature: Adds the entropy term above. Without it the target is hard.
+        subset: Take the minimum over this many members, drawn anew for each call.
+        action_spec: Bounds to clip the next action to.
+        target_noise: The deviation of the noise added to the next action, in half-ranges of ``action_spec``.
+        noise_clip: The largest such noise, in the same unit.
+        keys: Other names for the entries, as for :meth:`set_keys`.
+    """
+
+    @dataclass
+    class _AcceptedKeys(Estimator._AcceptedKeys):
+        action: Key = "action"
+        state_action_value: Key = "state_action_value"
+
+    default_keys = _AcceptedKeys
+    lmbda: Tensor
+    target_noise: Tensor
+    noise_clip: Tensor
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: nn.Module,
+        *,
+        gamma: float = 0.99,
+        lmbda: float = 0.0,
+        temperature: Temperature | float | None = None,
+        subset: int | None = None,
+        action_spec: Any = None,
+        target_noise: float = 0.0,
+        noise_clip: float = 0.5,
+        keys: Keys | None = None,
+    ) -> None:
+        check_keyed("actor", actor)
+        check_keyed("critics", critics)
+        if subset is not None and subset < 1:
+            raise ValueError(f"subset must be at least 1, not {subset}.")
+        super().__init__(None, gamma=gamma, keys=keys)
+        self.actor, self.critics, self.subset = actor, critics, subset
+        self.temperature = as_temperature(temperature)
+        self.register_coefficient("lmbda", lmbda, 0, 1)
+        self.register_coefficient("target_noise", target_noise)
+        self.register_coefficient("noise_clip", noise_clip)
+        self.register_coefficient("gamma", gamma, 0, 1)  # Again, now that the networks tell the device.
+        for name, bound in zip(
+            ("low", "high"), (None, None) if action_spec is None else bounds(action_spec), strict=True
+        ):
+            self.register_buffer(name, None if bound is None else bound.to(self.lmbda.device))
+        self._check_options()
+
+    def _check_options(self) -> None:
+        if self.is_nonzero("target_noise") and self.low is None:
+            raise ValueError("target_noise is measured in half-ranges of the action, so it needs an action_spec.")
+        if self.temperature is not None and self.is_nonzero("target_noise"):
+            raise ValueError("Pass temperature or target_noise, not both: the noise would change the action's entropy.")
+        if self.temperature is not None:
+            check_stochastic(self.actor, "ClippedDoubleQ with a temperature")
+
+    def _next_keys(self) -> list[Key]:
+        written = getattr(self.actor, "out_keys", ())
+        read = [key for key in self.critics.in_keys if key != self.tensor_keys.action and key not in written]  # type: ignore[union-attr]
+        return unique([*getattr(self.actor, "in_keys", ()), *read])
+
+    def _smooth(self, action: Tensor) -> Tensor:
+        if self.is_nonzero("target_noise"):
+            noise = (torch.randn_like(action) * self.target_noise).clamp(-self.noise_clip, self.noise_clip)
+            action = action + (noise * (self.high - self.low) / 2).to(action.dtype)
+        return action if self.low is None else action.clamp(self.low.to(action.dtype), self.high.to(action.dtype))
+
+    def _evaluate(self, rows: Rows, following: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        """The smallest next action value and, for a soft target, the entropy bonus."""
+        keys = self.tensor_keys
+        self._check_options()
+        if rows.target_params is not None:
+            raise TypeError("ClippedDoubleQ holds its own target critics, and cannot use a TorchRL loss's parameters.")
+        if is_stochastic(self.actor):
+            action, log_prob = draw(distribution(self.actor, scratch(following)))
+        else:
+            action, log_prob = deterministic_action(self.actor, call(self.actor, scratch(following)), keys.action), None
+        result = call(self.critics, with_action(following, self._smooth(action), keys.action, self.critics))
+        q = rows.columns_of(self.critics, result, keys.state_action_value, "state_action_value")
+        if self.subset is not None:
+            if self.subset > q.shape[-1]:
+                raise ValueError(f"subset is {self.subset}, but the critics have only {q.shape[-1]} members.")
+            q = q.index_select(-1, torch.rand(q.shape[-1], device=q.device).topk(self.subset).indices)
+        q = q.amin(-1, keepdim=True)
+        if self.temperature is None:
+            return q, None
+        if log_prob is None:
+            raise TypeError("ClippedDoubleQ with a temperature needs a stochastic actor, and this one is a point mass.")
+        return q, -stop_gradient(self.temperature()) * rows.as_column("the actor's log-probability", log_prob, q)
+
+    def next_value(self, rows: Rows, following: TensorDictBase | None = None) -> Tensor:
+        q, bonus = self._evaluate(rows, self._successors(rows) if following is None else following)
+        return q if bonus is None else q + bonus
+
+    def estimate(self, rows: Rows) -> Tensor:
+        q, bonus = self._evaluate(rows, self._successors(rows))
+        reward, terminated, gamma = self.transition(rows, q)
+        if not self.is_nonzero("lmbda"):
+            return one_step_return(reward, q if bonus is None else q + bonus, terminated=terminated, gamma=gamma)
+        if bonus is not None:
+            reward = one_step_return(reward, bonus, terminated=terminated, gamma=gamma)
+        done, time = self.cuts(rows, q), len(rows.shape) - 1
+        return lambda_return(reward, q, terminated=terminated, done=done, gamma=gamma, lmbda=self.lmbda, time_dim=time)

@@ -1,0 +1,1 @@
+"""``Loss``, ``Context``, ``Compose`` and the terms. The public names import from ``rlloss`` itself."""

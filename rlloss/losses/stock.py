@@ -1,0 +1,64 @@
+"""TorchRL's own losses as parts of a ``Compose``."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rlloss.losses.context import Context
+from rlloss.losses.reduction import TD_ERROR
+from rlloss.modules.calls import fetch, scratch
+
+_MASK = "rlloss_mask"
+
+
+def adopt(loss: Any) -> None:
+    """Create the state that a stock loss adds on first use, so that a fresh one loads a used one's checkpoint."""
+    if loss.default_value_estimator is not None:
+        _ = loss.value_estimator
+    if hasattr(type(loss), "target_entropy"):
+        _ = loss.target_entropy
+    # The Compose moves these targets, so TorchRL need not warn that nobody does.
+    loss._has_update_associated = dict.fromkeys(loss._has_update_associated, True)
+
+
+def target_pairs(loss: Any) -> list[tuple[Tensor, Tensor]]:
+    pairs = []
+    for name in loss._modules:
+        if name.startswith("target_") and name.endswith("_params"):
+            sources = getattr(loss, name.removeprefix("target_"))
+            pairs += [(target, sources.get(key)) for key, target in getattr(loss, name).items(True, True)]
+    return [pair for pair in pairs if isinstance(pair[0], Tensor)]
+
+
+def terms(loss: Any, ctx: Context) -> dict[str, Tensor]:
+    """Call ``loss`` on a copy of the batch, under the outermost loss's mask and reduction."""
+    batch = scratch(ctx.batch)
+    priority = getattr(loss.tensor_keys, "priority", None)
+    if priority is not None:
+        batch.pop(priority, None)
+    settings: dict[str, Any] = {"_loss_mask_key": None if ctx.mask is None else _MASK}
+    if ctx.mask is not None:
+        batch.set(_MASK, ctx.mask)
+    if hasattr(loss, "reduction"):
+        settings["reduction"] = "mean" if ctx.reduction == "mean" else "none"
+    if ctx.reduction != "mean":
+        settings["use_prioritized_weights"] = False  # The rows come back unreduced, and are weighted with the rest.
+    before = {name: getattr(loss, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(loss, name, value)
+        output = loss(batch)
+    finally:
+        for name, value in before.items():
+            setattr(loss, name, value)
+
+    found = {name: x for name, x in output.items() if isinstance(x, Tensor)}
+    for name, x in found.items():
+        if x.ndim and x.shape[: len(ctx.shape)] != ctx.shape:
+            if not name.startswith("loss"):
+                found[name] = x.float().mean()
+            elif x.shape[1:] == ctx.shape:
+                found[name] = x.movedim(0, -1)  # An ensemble's members come first there.
+    if priority is not None and (error := fetch(batch, priority)) is not None:
+        found[TD_ERROR] = error
+    return found

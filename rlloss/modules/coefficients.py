@@ -1,0 +1,76 @@
+"""Hyperparameters that change without recompiling, and state that keeps its precision."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+
+def check_range(name: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
+    number = float(value)
+    if not (low <= number <= high and math.isfinite(number)):
+        raise ValueError(f"{name} must be a finite number in [{low:g}, {high:g}], not {value}.")
+    return number
+
+
+class Tunable(nn.Module):
+    """A module with coefficients: float64 scalar buffers that are set by assignment, as in ``gae.gamma = 0.9``.
+
+    Assignment writes in place, so a compiled or captured graph sees the new value. A coefficient is checkpointed,
+    and follows the module to another device but not to another dtype.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._exact: set[str] = set()
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._nonzero: dict[str, bool] = {}
+
+    def register_exact(self, name: str, value: Tensor) -> None:
+        """Add a buffer that casts of the module leave alone."""
+        self._buffers[name] = value
+        self._exact.add(name)
+
+    def register_coefficient(self, name: str, value: float, low: float = 0.0, high: float = math.inf) -> None:
+        """Add a coefficient, on the device of the networks registered so far."""
+        device = next((p.device for p in self.parameters()), None)
+        self.register_exact(name, _exact_on(torch.zeros((), dtype=torch.float64), device))
+        self._ranges[name] = (low, high)
+        self._assign(name, value)
+
+    def is_nonzero(self, name: str) -> bool:
+        """Whether a coefficient is in use, known without waiting for the device."""
+        return self._nonzero[name]
+
+    def _assign(self, name: str, value: float) -> None:
+        number = check_range(name, value, *self._ranges[name])
+        self._buffers[name].fill_(number)  # type: ignore[union-attr]
+        self._nonzero[name] = number != 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_ranges", ()):
+            self._assign(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before: dict[str, Any] = {name: self._buffers[name] for name in self._exact}
+        nn.Module._apply(self, fn, recurse)
+        for name, exact in before.items():
+            cast: Any = self._buffers[name]
+            if cast.dtype != exact.dtype and not exact.is_meta:
+                self._buffers[name] = _exact_on(exact, cast.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for name in self._ranges:
+            if prefix + name in state_dict and not state_dict[prefix + name].is_meta:
+                self._nonzero[name] = bool(state_dict[prefix + name])
+
+
+def _exact_on(x: Tensor, device: torch.device | None) -> Tensor:
+    # Apple's GPUs have no float64.
+    return x.float().to(device) if device is not None and device.type == "mps" else x.to(device)

@@ -1,0 +1,50 @@
+"""Keys that can be renamed, and errors that say so."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from tensordict import TensorDictBase, unravel_key
+from torch import nn
+
+Key: TypeAlias = str | tuple[str, ...]
+Keys: TypeAlias = Mapping[str, Any]
+
+
+class MissingKeyError(KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message's repr.
+
+
+def under_next(key: Key) -> tuple[str, ...]:
+    return ("next", key) if isinstance(key, str) else ("next", *key)
+
+
+def unique(keys: Iterable[Key]) -> list[Key]:
+    return list(dict.fromkeys(unravel_key(key) for key in keys))
+
+
+def missing_key(key: Key, td: TensorDictBase, advice: str = "") -> MissingKeyError:
+    present = sorted(td.keys(True, True), key=str)
+    advice = advice or "If it is there under another name, pass that name to set_keys."
+    return MissingKeyError(f"The batch has no key {key!r}. Its keys are {present}. {advice}")
+
+
+def rename(holder: Any, names: Keys) -> None:
+    """Set the ``tensor_keys`` of ``holder``; ``None`` restores a default."""
+    for name, key in names.items():
+        if key is None:
+            key = getattr(holder._AcceptedKeys(), name)
+        elif not isinstance(key, str | tuple):
+            raise TypeError(f"The key for {name!r} must be a string or a tuple of strings, not {key!r}.")
+        setattr(holder.tensor_keys, name, None if key is None else unravel_key(key))
+
+
+def accepted(module: nn.Module) -> list[str]:
+    """The names that ``module`` itself can rename."""
+    return list(getattr(getattr(type(module), "_AcceptedKeys", None), "__dataclass_fields__", ()))
+
+
+def check_accepted(owner: str, names: Iterable[str], known: Iterable[str]) -> None:
+    unknown = sorted(set(names) - set(known))
+    if unknown:
+        raise ValueError(f"{owner} has no key named {unknown[0]!r}. It accepts {sorted(set(known))}.")

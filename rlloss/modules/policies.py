@@ -1,0 +1,145 @@
+"""Get a distribution or an action out of any kind of actor."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
+from torch import Tensor
+from torch.distributions import Distribution
+from torchrl.modules import TanhNormal
+
+from rlloss.modules.calls import (
+    Memo,
+    call,
+    explaining_missing_keys,
+    fetch,
+    is_plain_sequence,
+    missing_input,
+    output,
+    put,
+    scratch,
+    unobserved,
+)
+from rlloss.modules.distributions import TanhGaussian
+from rlloss.modules.freezing import Frozen, walk
+from rlloss.modules.keys import Key, MissingKeyError
+from rlloss.modules.scoring import over_action_vectors
+from rlloss.modules.targets import Target
+
+
+def log_prob_key(action_key: Key) -> Key:
+    """Where TorchRL's actors store the log-probability of the action at ``action_key``."""
+    return f"{action_key}_log_prob" if isinstance(action_key, str) else (*action_key[:-1], f"{action_key[-1]}_log_prob")
+
+
+def bounds(action_spec: Any) -> tuple[Tensor, Tensor]:
+    """The finite ``low`` and ``high`` of a bounded spec, or of the only leaf of a composite one."""
+    if hasattr(action_spec, "values") and len(leaves := list(action_spec.values(True, True))) == 1:
+        action_spec = leaves[0]
+    space = getattr(action_spec, "space", None)
+    low, high = getattr(space, "low", None), getattr(space, "high", None)
+    if low is None or high is None or not low.is_floating_point() or not (high - low).isfinite().all():
+        raise ValueError(
+            f"action_spec must be continuous with finite bounds, such as Bounded(-1, 1, (2,)): {action_spec}"
+        )
+    # A batched environment repeats its bounds for each copy, and the training batch has another size.
+    while low.ndim > 1 and (low == low[0]).all() and (high == high[0]).all():
+        low, high = low[0], high[0]
+    return torch.atleast_1d(low).clone(), torch.atleast_1d(high).clone()
+
+
+def is_stochastic(actor: Any) -> bool:
+    while isinstance(actor, Frozen | Target):
+        actor = actor.module
+    return hasattr(type(actor), "get_dist")
+
+
+def check_stochastic(actor: Any, user: str) -> None:
+    if not is_stochastic(actor):
+        raise TypeError(f"{user} needs a stochastic actor, one with get_dist(td), and {type(actor).__name__} has none.")
+
+
+def stored_action_keys(actor: Any, action: Key, score: Key | None = None) -> list[Key]:
+    """The entries that hold the actions of ``actor``, and their log-probabilities if ``score`` is given."""
+    components = list(getattr(actor, "dist_sample_keys", ()))
+    if len(components) < 2 and not any(
+        m.__dict__.get("distribution_class") is CompositeDistribution for m in walk(actor)
+    ):
+        return [action] if score is None else [action, score]
+    if score is None:
+        return components
+    return [*components, *([score] if score in actor.out_keys else map(log_prob_key, components))]
+
+
+def _stock_head(actor: Any) -> Any:
+    """The last module of an ordinary ``ProbabilisticActor``, or ``None`` if ``actor`` is anything else."""
+    kind, stock = type(actor), ProbabilisticTensorDictSequential
+    if not (
+        isinstance(actor, stock)
+        and kind.get_dist is stock.get_dist
+        and kind.get_dist_params is stock.get_dist_params
+        and kind.build_dist_from_params is stock.build_dist_from_params
+        and not actor.return_composite
+        and is_plain_sequence(actor)
+    ):
+        return None
+    return actor._last_module
+
+
+def _build(head: Any, td: TensorDictBase) -> Distribution:
+    if type(head).get_dist is ProbabilisticTensorDictModule.get_dist and head.distribution_class is TanhNormal:
+        # The same distribution as ours, but it waits for the device and takes longer to build than a small network.
+        options = {**head.distribution_kwargs}
+        options.update({name: fetch(td, key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)})
+        ordinary = not options.pop("tanh_loc", False) and options.pop("event_dims", None) in (None, 1)
+        if ordinary and all(name in ("loc", "scale", "low", "high") for name in options):
+            tensors = isinstance(options.get("loc"), Tensor) and isinstance(options.get("scale"), Tensor)
+            limits = all(isinstance(x, Tensor | float | int) for x in options.values())
+            if tensors and limits and options["loc"].ndim > td.ndim:
+                return TanhGaussian(**options)
+    for key in head.in_keys:
+        if fetch(td, key) is None:
+            raise missing_input(key, td, head)
+    return head.get_dist(td)
+
+
+def distribution(actor: Any, td: TensorDictBase, memo: Memo | None = None) -> Distribution:
+    """``actor.get_dist(td)``, which may write into ``td``."""
+    if isinstance(actor, Frozen):
+        with actor:
+            return distribution(actor.module, td)
+    if isinstance(actor, Target) and unobserved(actor):
+        return distribution(actor.module, td)
+    check_stochastic(actor, "A distribution over actions")
+    head = _stock_head(actor)
+    if head is None:
+        return over_action_vectors(explaining_missing_keys(actor.get_dist, actor, td), td.ndim)
+    for step in list(actor._module_iter())[:-1]:
+        td = call(step, td, memo)
+    if isinstance(head, ProbabilisticTensorDictModule):
+        return over_action_vectors(_build(head, td), td.ndim)
+    return distribution(head, td, memo)
+
+
+def deterministic_action(actor: Any, result: TensorDictBase, key: Key | None) -> Tensor:
+    """The action in ``result``, which a deterministic ``actor`` wrote; without a ``key``, its likeliest output."""
+    if key is None:
+        key = "action" if "action" in actor.out_keys else actor.out_keys[-1]
+    return output(actor, result, key, "action")
+
+
+def with_action(td: TensorDictBase, action: Any, key: Key, reader: Any) -> TensorDictBase:
+    """A copy of ``td`` in which the network ``reader`` will find ``action`` instead of the stored one."""
+    td = scratch(td)
+    entries = {key: action} if isinstance(action, Tensor) else dict(action.items(True, True))
+    paths = [(name,) if isinstance(name, str) else name for name in entries]
+    reads = [(name,) if isinstance(name, str) else tuple(name) for name in reader.in_keys]
+    if not any(path[: len(read)] == read for path in paths for read in reads):
+        raise MissingKeyError(
+            f"The critic reads {list(reader.in_keys)}, so it would not see the action at {list(entries)}. "
+            "Name the key it reads with set_keys(action=...)."
+        )
+    for name, value in entries.items():
+        put(td, name, value)
+    return td

@@ -1,0 +1,1 @@
+"""Updates that are more than a gradient step."""

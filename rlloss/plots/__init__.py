@@ -1,0 +1,1 @@
+"""Pictures of runs and policies. Needs the ``plot`` extra."""

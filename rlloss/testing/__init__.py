@@ -1,0 +1,1 @@
+"""Checks and Hypothesis strategies to run on your own losses."""

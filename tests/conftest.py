@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the default device of every test, such as cuda")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Seeds each test, and makes --device the default for the tensors and networks that it creates."""
+    torch.manual_seed(0)
+    chosen = torch.device(request.config.getoption("--device"))
+    if chosen.type == "cpu":
+        yield chosen
+    else:
+        with chosen:
+            yield chosen
