@@ -1,0 +1,5 @@
+import sys
+
+from rlloss.recipes.cli import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""The settings that all recipes share, and the list of recipes."""
+
+import dataclasses
+import importlib
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+RECIPES = {
+    "sac": "soft actor-critic, for continuous actions",
+    "td3": "twin delayed deterministic policy gradients, for continuous actions",
+    "ppo": "proximal policy optimisation",
+    "ppo-rnd": "PPO with curiosity from random network distillation",
+    "ppo-vae": "PPO with curiosity from a variational autoencoder",
+    "trpo": "trust region policy optimisation",
+    "acktr": "actor-critic with a Kronecker-factored trust region",
+    "offline-sac": "model-based SAC from a log, without touching the system",
+    "svg1": "one-step stochastic value gradients, for continuous actions",
+    "soft-svg": "one-step stochastic value gradients with an entropy bonus",
+    "svg-inf": "stochastic value gradients through whole episodes",
+    "dreamer-v3": "learning in the imagination of a world model, from vectors or pixels",
+}
+
+
+class RunError(Exception):
+    """A run cannot start or go on, for the reason in the message."""
+
+
+def recipe_module(name: str) -> Any:
+    if name not in RECIPES:
+        raise RunError(f"There is no recipe {name!r}. The recipes are: {', '.join(RECIPES)}.")
+    return importlib.import_module(f"rlloss.recipes.{name.replace('-', '_')}")
+
+
+@dataclass(kw_only=True)
+class RunConfig:
+    """Each field is a flag of ``rlloss train``."""
+
+    env: str = ""
+    """A Gymnasium environment, such as Pendulum-v1; 'package:Name-v0' imports the package first."""
+    frames: int = 100_000
+    """How many environment steps to train on, over all processes."""
+    seed: int = 0
+    """Seeds the networks, the exploration and the environments."""
+    out: Path | None = None
+    """The run's folder; by default runs/RECIPE-ENV-seedSEED."""
+    device: str = "cpu"
+    """Where the networks and the data live, such as cuda."""
+    compile: bool = False
+    """Compile the loss with torch.compile."""
+    cudagraphs: bool = False
+    """Capture each update as a CUDA graph."""
+    resume: bool = False
+    """Continue the run in the folder from its checkpoint."""
+    tensorboard: bool = False
+    """Log to TensorBoard as well as to CSV files."""
+    save_log: bool = False
+    """Write the experience to experience.npz, which offline-sac can learn from."""
+    eval_episodes: int = 100
+    """How many fresh episodes the final score is the mean of."""
+    checkpoint_seconds: float = 60.0
+    """The time between checkpoints."""
+    threads: int = 1
+    """PyTorch's CPU threads. More pay only for large networks."""
+    progress: bool = True
+    """Show a progress bar."""
+
+    #: Named settings that suit one task, chosen with ``--preset`` or :meth:`preset`.
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    #: The numbers that may be zero. All others must be positive, except those in ``signed``.
+    may_be_zero: ClassVar[tuple[str, ...]] = ()
+    signed: ClassVar[tuple[str, ...]] = ()
+    #: The recipe's own fields that may change when a run is resumed.
+    adjustable: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def preset(cls, name: str, **settings: Any) -> Self:
+        """The named preset, with ``settings`` on top."""
+        if name not in cls.presets:
+            raise RunError(f"This recipe has no preset {name!r}. Its presets are: {', '.join(cls.presets) or 'none'}.")
+        return cls(**{**cls.presets[name], **settings})
+
+    def check(self) -> None:
+        """Refuse numbers that cannot be meant."""
+        for name, value in vars(self).items():
+            for number in value if isinstance(value, tuple) else (value,):
+                if isinstance(number, bool) or not isinstance(number, int | float) or name in self.signed:
+                    continue
+                zero = name in (*self.may_be_zero, "seed", "checkpoint_seconds")
+                if math.isnan(number) or number < 0 or (number == 0 and not zero):
+                    raise RunError(f"{flag(name)} must be {'0 or more' if zero else 'above 0'}, not {number}.")
+                if name in ("gamma", "lmbda", "tau") and number > 1:
+                    raise RunError(f"{flag(name)} must be at most 1, not {number}.")
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values. A function is stored as its import path."""
+        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """The inverse of :meth:`to_json`. A field that was added since takes its default."""
+        hints, settings = typing.get_type_hints(cls), {}
+        for name in {field.name for field in dataclasses.fields(cls)} & set(stored):
+            value = tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+            is_path = Path in (hints[name], *typing.get_args(hints[name]))
+            settings[name] = Path(value) if is_path and isinstance(value, str) else value
+        return cls(**settings)
+
+
+# What may differ when a run is resumed: how it runs, and not what it learns.
+ADJUSTABLE = {field.name for field in dataclasses.fields(RunConfig)} - {"env", "seed", "save_log"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if callable(value):
+        return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__qualname__)}"
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,47 @@
+"""TorchRL's losses, set up to compute what ours do on the same weights."""
+
+import copy
+
+import torch
+from tensordict import TensorDict
+from torchrl import objectives
+
+
+def _with_weights_of(stock, members):
+    # TorchRL re-initialises the copies that it makes of a critic.
+    weights = TensorDict.from_modules(*members)
+    with torch.no_grad():
+        stock.qvalue_network_params.update_(weights)
+        stock.target_qvalue_network_params.update_(weights)
+    stock.make_value_estimator(gamma=0.99)
+    stock._has_update_associated = dict.fromkeys(stock._has_update_associated, True)
+    return stock
+
+
+def stock_sac(actor, members, target_entropy):
+    stock = objectives.SACLoss(
+        copy.deepcopy(actor),
+        copy.deepcopy(members[0]),
+        num_qvalue_nets=len(members),
+        loss_function="l2",
+        target_entropy=target_entropy,
+    )
+    return _with_weights_of(stock, members)
+
+
+def stock_td3(actor, members, action_spec, noise=0.2):
+    stock = objectives.TD3Loss(
+        copy.deepcopy(actor),
+        copy.deepcopy(members[0]),
+        num_qvalue_nets=len(members),
+        action_spec=action_spec,
+        loss_function="l2",
+        policy_noise=noise,
+    )
+    return _with_weights_of(stock, members)
+
+
+def stock_ppo(actor, value, **options):
+    actor, value = copy.deepcopy((actor, value))
+    defaults = {"loss_critic_type": "l2", "critic_coeff": 0.5, "entropy_coeff": 0.01, "normalize_advantage": True}
+    return objectives.ClipPPOLoss(actor, value, **(defaults | options))
