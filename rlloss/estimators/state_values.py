@@ -73,6 +73,10 @@ class GAE(Estimator):
         self.episodic = episodic
 
     @property
+    def reads_final_observation(self) -> bool:
+        return not self.episodic
+
+    @property
     def in_keys(self) -> list[Key]:
         return unique([*self._next_keys(), *super().in_keys])
 
