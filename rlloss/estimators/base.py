@@ -97,7 +97,7 @@ class Estimator(Tunable, ValueEstimatorBase):
 
     def next_value(self, rows: Rows, following: TensorDictBase | None = None) -> Tensor:
         """The value of each row's successor, ``[*batch, *agents, 1]``; on a terminated row it means nothing."""
-        if self.value is None:
+        if self.value is None or rows.has_values:
             return rows.column(under_next(self.tensor_keys.value))
         following = self._successors(rows) if following is None else following
         with using(rows.target_params, self.value):

@@ -49,6 +49,8 @@ class Rows:
     # The weights for an estimator's value network, when one of TorchRL's functional losses calls it.
     params: TensorDictBase | None = None
     target_params: TensorDictBase | None = None
+    # Set by a caller that has evaluated the value network already: an estimator then reads the stored values.
+    has_values = False
 
     def __init__(self, td: TensorDictBase, *, mask: Tensor | None = None, mask_key: Key | None = "auto") -> None:
         if not is_tensor_collection(td):

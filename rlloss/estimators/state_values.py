@@ -85,7 +85,7 @@ class GAE(Estimator):
         return [self.tensor_keys.advantage, self.tensor_keys.value_target, self.tensor_keys.value]
 
     def _value(self, rows: Rows) -> Tensor:
-        if self.value is None:
+        if self.value is None or rows.has_values:
             return rows.column(self.tensor_keys.value)
         with using(rows.params, self.value):
             return rows.value_of(self.value, rows.run(self.value), self.tensor_keys.value)
