@@ -1,1 +1,17 @@
-"""What makes batches: model rollouts, imagination, mixed buffers, reward transforms and log readers."""
+"""What makes batches: model rollouts, mixed buffers, reward transforms and log readers."""
+
+from rlloss.data.disturbance import TransitionDisturbance
+from rlloss.data.mixing import MixedReplayBuffer
+from rlloss.data.penalties import ModelUncertainty, UncertaintyPenalty
+from rlloss.data.rollouts import ModelRollout
+from rlloss.data.selectors import EliteSelector, FilterSelector
+
+__all__ = [
+    "EliteSelector",
+    "FilterSelector",
+    "MixedReplayBuffer",
+    "ModelRollout",
+    "ModelUncertainty",
+    "TransitionDisturbance",
+    "UncertaintyPenalty",
+]

@@ -1,0 +1,28 @@
+"""Soft SVG: one-step value gradients with an entropy bonus, whose weight is learned."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import rlloss
+from rlloss.recipes.run import Run
+from rlloss.recipes.value_gradients import OneStepConfig, make_policy, train_one_step  # noqa: F401
+
+__all__ = ["Config", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(OneStepConfig):
+    alpha: float = 1.0
+    """Where the learned temperature starts."""
+    target_entropy: float | None = None
+    """What the temperature steers the entropy to; by default minus the action's size."""
+
+    signed = ("target_entropy",)
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, and return what the run writes to ``summary.json``."""
+    with Run("soft-svg", config) as run:
+        env = run.make_env(config.envs, continuous=True)
+        entropy = -run.spaces.action_size if config.target_entropy is None else config.target_entropy
+        return train_one_step(run, config, env, temperature=rlloss.Temperature(config.alpha), target_entropy=entropy)

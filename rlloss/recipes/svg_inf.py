@@ -1,0 +1,102 @@
+"""SVG(inf): stochastic value gradients through whole on-policy trajectories."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+
+import rlloss
+from rlloss.recipes.run import Run
+from rlloss.recipes.value_gradients import (
+    ValueGradientConfig,
+    make_buffer,
+    make_model,
+    make_policy,
+    make_value,
+    transitions,
+)
+
+__all__ = ["Config", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(ValueGradientConfig):
+    envs: int = 4
+    """Copies of the environment, in each process."""
+    steps: int = 10
+    """Steps of each copy in a round: the longest stretch that the gradient runs through."""
+    bootstrap: bool = True
+    """End each stretch in a learned value. Without it, set --steps to the length of an episode."""
+    warmup_frames: int = 1000
+    """Frames of the untrained policy before learning starts. They set the model's standardisation."""
+    replay_updates: int = 10
+    """Updates of the model and the value, from replay, in a round."""
+    actor_updates: int = 1
+    """Updates of the actor, from the round's own trajectories."""
+    actor_lr: float = 1e-3
+    """Adam's learning rate for the actor."""
+    max_grad_norm: float = 10.0
+    """The clip of the norm of the actor's gradient."""
+    kl_coeff: float = 0.2
+    """Where the weight of the adaptive KL penalty starts; 0 is off."""
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, and return what the run writes to ``summary.json``."""
+    with Run("svg-inf", config) as run:
+        env = run.make_env(config.envs, continuous=True)
+        actor = make_policy(config, run.spaces).to(run.device)
+        value = make_value(run, config) if config.bootstrap else None
+        model, reward = make_model(run, config)
+        parts: dict[str, rlloss.Loss] = {"model": rlloss.ModelLikelihoodLoss(model)}
+        if value is not None:
+            target = rlloss.OneStepBootstrap(rlloss.Target(value), gamma=config.gamma)
+            ratio = rlloss.ImportanceRatio(actor, max_ratio=config.max_ratio)
+            parts["value"] = rlloss.FittedValueLoss(value, target, ratio=ratio)
+        replayed = rlloss.Compose(parts)
+        on_policy = rlloss.Compose(
+            {
+                "actor": rlloss.TrajectorySVGLoss(actor, model, reward, gamma=config.gamma, value=value),
+                "kl": rlloss.AdaptiveKLLoss(actor, target=config.kl_target, coeff=config.kl_coeff),
+            }
+        )
+        optimizer = run.adam(replayed.trained_parameters(), config.lr)
+        actor_optimizer = run.adam(on_policy.trained_parameters(), config.actor_lr)
+        buffer = make_buffer(run, config)
+        run.track(
+            replayed=replayed, on_policy=on_policy, optimizer=optimizer, actor_optimizer=actor_optimizer, buffer=buffer
+        )
+        replay_objectives, actor_objectives = run.compiled(replayed), run.compiled(on_policy)
+
+        @run.captured
+        def replay(batch: TensorDictBase) -> TensorDictBase:
+            out = replay_objectives(batch)
+            run.backward(rlloss.total(out), optimizer)
+            optimizer.step()
+            if value is not None:
+                replayed.update_targets(config.tau)
+            return out.detach()
+
+        @run.captured
+        def improve(trajectories: TensorDictBase) -> TensorDictBase:
+            out = actor_objectives(trajectories)
+            run.backward(rlloss.total(out), actor_optimizer)
+            out["gradient_norm/actor"] = nn.utils.clip_grad_norm_(actor.parameters(), config.max_grad_norm)
+            actor_optimizer.step()
+            return out.detach()
+
+        for rollout in run.collect(env, actor, config.steps):
+            buffer.extend(transitions(rollout))
+            if run.frames - rollout.numel() * run.processes.count <= config.warmup_frames:
+                model.standardize(buffer[:])
+            if run.frames <= config.warmup_frames:
+                continue
+            for _ in range(config.replay_updates):
+                run.record(replay(buffer.sample()))
+            for _ in range(config.actor_updates):
+                run.record(improve(rollout))
+            run.record({"kl/after_round": on_policy["kl"].adapt(rollout)})
+            if run.logging:
+                run.record(replayed.diagnostics(buffer.sample()))
+        return run.finish(actor)

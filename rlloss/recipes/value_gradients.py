@@ -1,0 +1,134 @@
+"""The settings and networks that the value-gradient recipes share, and the loop of the one-step ones."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.modules import ValueOperator
+
+import rlloss
+from rlloss.functional import gradient_norm
+from rlloss.modules import GaussianDynamics, TanhGaussianActor
+from rlloss.modules.transitions import TransitionFunction
+from rlloss.recipes.config import RunConfig
+from rlloss.recipes.environments import Spaces
+from rlloss.recipes.functions import FunctionSetting, load_function, pendulum_reward
+from rlloss.recipes.networks import mlp
+from rlloss.recipes.off_policy import TRANSITION
+from rlloss.recipes.run import Run
+
+REWARDS = {"Pendulum-v1": pendulum_reward}
+
+
+@dataclass(kw_only=True)
+class ValueGradientConfig(RunConfig):
+    frames: int = 30_000
+    """How many environment steps to train on, over all processes."""
+    reward: FunctionSetting = ""
+    """A differentiable reward(state, action, next_state), as module:function, or 'model' to learn one. By default
+    Pendulum-v1 has its true reward, and every other environment a learned one."""
+    buffer_size: int = 1_000_000
+    """How many transitions the replay buffer keeps."""
+    batch_size: int = 128
+    """Replayed transitions in each update."""
+    hidden: tuple[int, ...] = (64, 64)
+    """The widths of the hidden layers of the actor and the value."""
+    model_hidden: tuple[int, ...] = (64, 64)
+    """The widths of the model's hidden layers."""
+    members: int = 1
+    """How many models there are. The actor follows the mean of their gradients."""
+    lr: float = 1e-3
+    """Adam's learning rate."""
+    gamma: float = 0.99
+    """The discount."""
+    tau: float = 0.02
+    """How far each update moves the target value."""
+    max_ratio: float = 5.0
+    """The clip of the importance ratios."""
+    kl_coeff: float = 0.0
+    """Where the weight of the adaptive KL penalty starts; 0 is off."""
+    kl_target: float = 0.01
+    """The divergence that the penalty aims for in a round of updates."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "kl_coeff")
+
+
+@dataclass(kw_only=True)
+class OneStepConfig(ValueGradientConfig):
+    envs: int = 4
+    """Copies of the environment, in each process."""
+    steps: int = 25
+    """Steps of each copy between rounds of updates."""
+    warmup_frames: int = 1000
+    """Frames of the untrained policy before learning starts. They set the model's standardisation."""
+    updates_per_frame: float = 0.5
+    """Gradient updates for each frame that a process collects."""
+
+
+def make_policy(config: ValueGradientConfig, spaces: Spaces) -> nn.Module:
+    return TanhGaussianActor(mlp(spaces.observation_size, config.hidden, 2 * spaces.action_size), spaces.action_spec)
+
+
+def make_value(run: Run, config: ValueGradientConfig) -> nn.Module:
+    # Smooth units, since the actor learns from this network's slope.
+    return ValueOperator(mlp(run.spaces.observation_size, config.hidden, 1, nn.SiLU)).to(run.device)
+
+
+def make_model(run: Run, config: ValueGradientConfig) -> tuple[GaussianDynamics, TransitionFunction | None]:
+    """The model, and the reward function or ``None`` if the model has a head for it."""
+    setting = "" if config.reward == "model" else config.reward or REWARDS.get(config.env, "")
+    reward = load_function("reward", setting, run.spaces, run.device, differentiable=True)
+    sizes, members = (run.spaces.observation_size, run.spaces.action_size), config.members
+    model = GaussianDynamics(*sizes, members=members, elites=members, hidden=config.model_hidden, reward=reward is None)
+    return model.to(run.device), reward
+
+
+def make_buffer(run: Run, config: ValueGradientConfig) -> TensorDictReplayBuffer:
+    storage = LazyTensorStorage(config.buffer_size, device=run.device)
+    return TensorDictReplayBuffer(storage=storage, batch_size=config.batch_size)
+
+
+def transitions(rollout: TensorDictBase) -> TensorDictBase:
+    return rollout.select(*TRANSITION, "action_log_prob").reshape(-1)
+
+
+def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -> dict[str, Any]:
+    """SVG(1). ``softness`` holds :class:`~rlloss.SVGLoss`'s ``temperature`` and ``target_entropy``."""
+    actor, value = make_policy(config, run.spaces).to(run.device), make_value(run, config)
+    model, reward = make_model(run, config)
+    svg = rlloss.SVGLoss(actor, value, model, reward, gamma=config.gamma, max_ratio=config.max_ratio, **softness)
+    parts = {name: svg[name] for name in svg}
+    if config.kl_coeff:
+        parts["kl"] = rlloss.AdaptiveKLLoss(actor, target=config.kl_target, coeff=config.kl_coeff, snapshot=True)
+    loss = rlloss.Compose(parts)
+    optimizer = run.adam(loss.trained_parameters(), config.lr)
+    buffer = make_buffer(run, config)
+    run.track(loss=loss, optimizer=optimizer, buffer=buffer)
+    objectives = run.compiled(loss)
+
+    @run.captured
+    def update(batch: TensorDictBase) -> TensorDictBase:
+        out = objectives(batch)
+        run.backward(rlloss.total(out), optimizer)
+        optimizer.step()
+        loss.update_targets(config.tau)
+        return out.detach()
+
+    for rollout in run.collect(env, actor, config.steps):
+        buffer.extend(transitions(rollout))
+        collected = (run.frames - config.warmup_frames) / run.processes.count
+        before = collected - rollout.numel()
+        if before <= 0:
+            model.standardize(buffer[:])
+        updates = range(int(max(0, before) * config.updates_per_frame), int(collected * config.updates_per_frame))
+        for _ in updates:
+            run.record(update(buffer.sample()))
+        if updates and config.kl_coeff:
+            loss["kl"].adapt(buffer.sample())
+        if updates and run.logging:
+            run.record(loss.diagnostics(buffer.sample()))
+            for name, network in {"actor": actor, "value": value, "model": model}.items():
+                run.record({f"gradient_norm/{name}": gradient_norm(network.parameters())})
+    return run.finish(actor)
