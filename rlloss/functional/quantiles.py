@@ -1,0 +1,31 @@
+"""Quantiles of masked data, without a wait for the device."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlloss.functional.ranks import active_group, rank_count
+from rlloss.functional.shapes import widen
+from rlloss.functional.statistics import count, select
+
+
+def masked_quantiles(x: Tensor, levels: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Linearly interpolated quantiles of the selected elements, detached; NaN if there are none.
+
+    They are taken over all ranks, on each of which ``x`` must have the same size. The masks may differ.
+
+    >>> masked_quantiles(torch.tensor([0.0, 10.0, 99.0]), torch.tensor([0.25]), torch.tensor([True, True, False]))
+    tensor([2.5000])
+    """
+    total = count(x, mask)
+    values = select(widen(x.detach()), mask, math.inf).reshape(-1)
+    if (group := active_group()) is not None:
+        shares = [torch.empty_like(values) for _ in range(rank_count())]
+        dist.all_gather(shares, values.contiguous(), group)
+        values = torch.cat(shares)
+    ordered = values.sort().values
+    position = levels * (total - 1).clamp_min(0)
+    low, high = ordered[position.floor().long()], ordered[position.ceil().long()]
+    return torch.where(total > 0, torch.lerp(low, high, position.frac().to(low.dtype)), math.nan)

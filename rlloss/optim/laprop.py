@@ -1,0 +1,82 @@
+"""The optimiser of the current DreamerV3."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlloss.modules.coefficients import check_range
+
+
+class LaProp(torch.optim.Optimizer):
+    """LaProp, which normalises a gradient before the momentum where Adam does so after, with adaptive clipping::
+
+        g <- g * min(1, clip * max(|p|, 0.001) / |g|)        for each tensor
+        v <- beta2 * v + (1 - beta2) * g^2
+        m <- beta1 * m + (1 - beta1) * g / (sqrt(v / (1 - beta2^t)) + eps)
+        p <- p - lr * min(1, t / warmup) * m / (1 - beta1^t)
+
+    It leaves the gradients as they are, and never waits for the device.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The decay of ``m`` and of ``v``.
+        eps: Added to the root of ``v``.
+        clip: The largest norm of a tensor's gradient, relative to the tensor's own. ``None`` does not clip.
+        warmup: The number of steps over which the rate rises to ``lr``.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([50.0])
+    >>> LaProp([weight], lr=0.1, warmup=0).step()
+    >>> round(weight.item(), 4)
+    0.9
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 4e-5,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-20,
+        clip: float | None = 0.3,
+        warmup: int = 1000,
+    ) -> None:
+        for name, value in (("lr", lr), ("eps", eps), ("clip", clip or 0), ("warmup", warmup)):
+            check_range(name, value)
+        for beta in betas:
+            check_range("Each beta", beta, 0, 1 - 1e-9)
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "clip": clip, "warmup": warmup})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            result = None if closure is None else closure()
+        for group in self.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                self._move(group, parameters)
+        return result
+
+    def _move(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        for p in parameters:
+            if not self.state[p]:
+                step = torch.zeros((), device=p.device)
+                self.state[p].update(step=step, momentum=torch.zeros_like(p), square=torch.zeros_like(p))
+            self.state[p]["step"] = self.state[p]["step"].to(p.device)  # load_state_dict leaves it where it was.
+        steps, momenta, squares = ([self.state[p][name] for p in parameters] for name in ("step", "momentum", "square"))
+        gradients: Any = [p.grad for p in parameters]
+        if group["clip"] is not None:
+            sizes, norms = (torch.stack(torch._foreach_norm(tensors)) for tensors in (parameters, gradients))
+            shrink = (group["clip"] * sizes.clamp_min(1e-3) / norms).nan_to_num(1.0).clamp_max(1)
+            gradients = torch._foreach_mul(gradients, shrink.unbind())
+        torch._foreach_add_(steps, 1)
+        t: Tensor = torch.stack(steps).double() if steps[0].is_cpu else torch.stack(steps)
+        beta1, beta2 = group["betas"]
+        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 1 - beta2)
+        roots = torch._foreach_sqrt(torch._foreach_div(squares, (1 - beta2**t).unbind()))
+        torch._foreach_add_(roots, group["eps"])
+        torch._foreach_lerp_(momenta, torch._foreach_div(gradients, roots), 1 - beta1)
+        rates = group["lr"] * (t / max(group["warmup"], 1)).clamp_max(1) / (1 - beta1**t)
+        torch._foreach_sub_(parameters, torch._foreach_mul(momenta, rates.unbind()))
