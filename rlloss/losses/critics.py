@@ -1,8 +1,10 @@
 """Terms that fit a value function to a target."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlloss.estimators.base import Estimator, check_estimator_type
@@ -12,6 +14,7 @@ from rlloss.functional.statistics import explained_variance, summary
 from rlloss.losses.base import Loss, Routes
 from rlloss.losses.context import Context
 from rlloss.losses.reduction import Reduction, Terms
+from rlloss.losses.regions import Closure, Region
 from rlloss.modules.calls import check_keyed
 from rlloss.modules.keys import Key, Keys, missing_key, under_next
 
@@ -70,12 +73,14 @@ class ValueLoss(Loss):
         estimator: Computes the target in each call. ``None`` reads the stored ``value_target``.
         clip: PPO's value clipping: take the larger of that error and the error of a value kept within ``clip`` of
             the stored ``state_value``.
+        keys: ``value`` names what the network writes. ``old_value`` names the stored value, if that is elsewhere.
     """
 
     @dataclass
     class _AcceptedKeys(Loss._AcceptedKeys):
         value: Key = "state_value"
         value_target: Key = "value_target"
+        old_value: Key | None = None
 
     clip: Tensor | None
 
@@ -99,13 +104,20 @@ class ValueLoss(Loss):
             self.register_coefficient("clip", clip)
 
     def reads(self) -> list[Key]:
-        keys = self.tensor_keys
-        return ([keys.value_target] if self.estimator is None else []) + ([] if self.clip is None else [keys.value])
+        target = [self.tensor_keys.value_target] if self.estimator is None else []
+        return target + ([] if self.clip is None else [self._old_key])
+
+    @property
+    def _old_key(self) -> Key:
+        return self.tensor_keys.old_value or self.tensor_keys.value
+
+    def prediction(self, ctx: Context) -> Tensor:
+        """The value, ``[*batch, *agents, 1]``."""
+        return ctx.value_of(self.value, ctx.run(self.value), self.tensor_keys.value)
 
     def prediction_and_target(self, ctx: Context) -> tuple[Tensor, Tensor]:
         """The value and its constant target, both ``[*batch, *agents, 1]``."""
-        keys = self.tensor_keys
-        value = ctx.value_of(self.value, ctx.run(self.value), keys.value)
+        keys, value = self.tensor_keys, self.prediction(ctx)
         if self.estimator is not None:
             return value, ctx.as_column("the estimator's target", ctx.target(self.estimator), value).to(value.dtype)
         if ctx.get(keys.value_target) is None:
@@ -118,17 +130,42 @@ class ValueLoss(Loss):
         error = value - target
         loss = error.square()
         if self.clip is not None:
-            old = stop_gradient(ctx.column(self.tensor_keys.value, value))
+            old = stop_gradient(ctx.column(self._old_key, value))
             loss = torch.maximum(loss, (old + (value - old).clamp(-self.clip, self.clip) - target).square())
         return {"loss_value": loss, "td_error": error}
 
     def diagnose(self, ctx: Context) -> Terms:
         value, target = self.prediction_and_target(ctx)
         # The stored value is the prediction from before this round of updates.
-        key = self.tensor_keys.value
+        key = self._old_key
         before = value if ctx.get(key) is None else ctx.column(key, value)
         explained = explained_variance(before, target, ctx.mask)
         return {"explained_variance": explained, "target": target, **summary(value, "value", ctx.mask)}
 
     def trains(self) -> Routes:
         return {"loss_value": [self.value]}
+
+    def closure(self, batch: TensorDictBase) -> Closure:
+        """What a trust-region optimiser's ``step`` takes: half the mean of ``loss_value`` on ``batch``.
+
+        The network counts as the Gaussian ``N(V(s), 1)``, so a step's divergence is half the mean squared change of
+        the value. The targets do not enter the curvature.
+        """
+        return partial(ValueRegion, self, self.context(batch))
+
+
+class ValueRegion(Region):
+    loss: ValueLoss
+    scale = 0.5
+
+    def output(self, ctx: Context) -> Tensor:
+        return self.loss.prediction(ctx).squeeze(-1)
+
+    def divergence(self, new: Tensor) -> Tensor:
+        return 0.5 * (new - self.old).square()
+
+    def own_scores(self) -> list[Tensor]:
+        # Only the noise's second moment enters the Fisher matrix. Random signs have the Gaussian's, and their squares
+        # do not vary, so one draw is exact. Adding them to a large value first would round them.
+        noise = torch.randint_like(self.old, 2) * 2 - 1
+        return [-0.5 * (self.old - self.now + noise).square()]
