@@ -12,6 +12,8 @@ __all__ = ["Config", "train"]
 
 @dataclass(kw_only=True)
 class Config(OneStepConfig):
+    noise: float = 0.0
+    """The policy's fixed deviation, before the tanh; 0 learns it."""
     alpha: float = 1.0
     """Where the learned temperature starts."""
     target_entropy: float | None = None

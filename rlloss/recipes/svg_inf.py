@@ -9,6 +9,7 @@ from torch import nn
 import rlloss
 from rlloss.recipes.run import Run
 from rlloss.recipes.value_gradients import (
+    SaturationPenalty,
     ValueGradientConfig,
     make_buffer,
     make_model,
@@ -59,6 +60,7 @@ def train(config: Config) -> dict[str, Any]:
             {
                 "actor": rlloss.TrajectorySVGLoss(actor, model, reward, gamma=config.gamma, value=value),
                 "kl": rlloss.AdaptiveKLLoss(actor, target=config.kl_target, coeff=config.kl_coeff),
+                "saturation": SaturationPenalty(actor),
             }
         )
         optimizer = run.adam(replayed.trained_parameters(), config.lr)

@@ -1,10 +1,12 @@
 """The settings and networks that the value-gradient recipes share, and the loop of the one-step ones."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.modules import ValueOperator
 
@@ -31,7 +33,7 @@ class ValueGradientConfig(RunConfig):
     Pendulum-v1 has its true reward, and every other environment a learned one."""
     buffer_size: int = 1_000_000
     """How many transitions the replay buffer keeps."""
-    batch_size: int = 128
+    batch_size: int = 256
     """Replayed transitions in each update."""
     hidden: tuple[int, ...] = (64, 64)
     """The widths of the hidden layers of the actor and the value."""
@@ -39,6 +41,8 @@ class ValueGradientConfig(RunConfig):
     """The widths of the model's hidden layers."""
     members: int = 1
     """How many models there are. The actor follows the mean of their gradients."""
+    noise: float = 0.5
+    """The policy's fixed deviation, before the tanh; 0 learns it."""
     lr: float = 1e-3
     """Adam's learning rate."""
     gamma: float = 0.99
@@ -52,7 +56,7 @@ class ValueGradientConfig(RunConfig):
     kl_target: float = 0.01
     """The divergence that the penalty aims for in a round of updates."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "kl_coeff")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "kl_coeff", "noise")
 
 
 @dataclass(kw_only=True)
@@ -67,8 +71,41 @@ class OneStepConfig(ValueGradientConfig):
     """Gradient updates for each frame that a process collects."""
 
 
+class FixedNoise(nn.Module):
+    """Appends a constant log-deviation to each mean.
+
+    With no entropy term a learned one collapses, which ends exploration and sends every ratio to 0 or to its clip.
+    """
+
+    def __init__(self, deviation: float) -> None:
+        super().__init__()
+        self.log_std = math.log(deviation)
+
+    def forward(self, mean: Tensor) -> Tensor:
+        return torch.cat([mean, torch.full_like(mean, self.log_std)], -1)
+
+
+class SaturationPenalty(rlloss.Loss):
+    """``loss_saturation``: the square of how far the policy's mean, before the tanh, lies beyond 2.
+
+    With no entropy term nothing else stops an early, wrong value from pushing it to where the tanh has no gradient.
+    """
+
+    def __init__(self, actor: nn.Module) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def terms(self, ctx: rlloss.Context) -> dict[str, Tensor]:
+        dist: Any = ctx.dist(self.actor)
+        return {"loss_saturation": (dist.loc.abs() - 2).relu().square().sum(-1)}
+
+    def trains(self) -> dict[str, list[nn.Module]]:
+        return {"loss_saturation": [self.actor]}
+
+
 def make_policy(config: ValueGradientConfig, spaces: Spaces) -> nn.Module:
-    return TanhGaussianActor(mlp(spaces.observation_size, config.hidden, 2 * spaces.action_size), spaces.action_spec)
+    network = mlp(spaces.observation_size, config.hidden, (1 if config.noise else 2) * spaces.action_size)
+    return TanhGaussianActor(network.append(FixedNoise(config.noise)) if config.noise else network, spaces.action_spec)
 
 
 def make_value(run: Run, config: ValueGradientConfig) -> nn.Module:
@@ -100,6 +137,8 @@ def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -
     model, reward = make_model(run, config)
     svg = rlloss.SVGLoss(actor, value, model, reward, gamma=config.gamma, max_ratio=config.max_ratio, **softness)
     parts = {name: svg[name] for name in svg}
+    if not softness:
+        parts["saturation"] = SaturationPenalty(actor)
     if config.kl_coeff:
         parts["kl"] = rlloss.AdaptiveKLLoss(actor, target=config.kl_target, coeff=config.kl_coeff, snapshot=True)
     loss = rlloss.Compose(parts)
