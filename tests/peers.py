@@ -8,13 +8,13 @@ from torchrl import objectives
 
 
 def _with_weights_of(stock, members):
+    stock._has_update_associated = dict.fromkeys(stock._has_update_associated, True)
     # TorchRL re-initialises the copies that it makes of a critic.
     weights = TensorDict.from_modules(*members)
     with torch.no_grad():
         stock.qvalue_network_params.update_(weights)
         stock.target_qvalue_network_params.update_(weights)
     stock.make_value_estimator(gamma=0.99)
-    stock._has_update_associated = dict.fromkeys(stock._has_update_associated, True)
     return stock
 
 

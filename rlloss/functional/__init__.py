@@ -1,10 +1,12 @@
 """The mathematics, as pure functions of tensors."""
 
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.images import ssim
 from rlloss.functional.ranks import across_ranks
 from rlloss.functional.returns import gae, lambda_return, one_step_return
 from rlloss.functional.scan import discounted_scan
 from rlloss.functional.statistics import explained_variance, gradient_norm, standardize, summary
+from rlloss.functional.two_hot import symexp, symlog, two_hot, two_hot_cross_entropy
 
 __all__ = [
     "across_ranks",
@@ -14,7 +16,12 @@ __all__ = [
     "gradient_norm",
     "lambda_return",
     "one_step_return",
+    "ssim",
     "standardize",
     "stop_gradient",
     "summary",
+    "symexp",
+    "symlog",
+    "two_hot",
+    "two_hot_cross_entropy",
 ]

@@ -70,6 +70,9 @@ def standardize(x: Tensor, mask: Tensor | None = None) -> Tensor:
     >>> standardize(torch.tensor([1.0, 2.0, 3.0]))
     tensor([-1.,  0.,  1.])
     """
+    if mask is None and x.numel() > 1 and active_group() is None:
+        std, mean = torch.std_mean(widen(x))
+        return (x - mean) / (std + 1e-8)
     centered, variance, n = _centered(x, mask)
     return torch.where(n > 1, centered / (variance.sqrt() + 1e-8), x)
 

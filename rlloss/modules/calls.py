@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from rlloss.modules.freezing import Frozen
-from rlloss.modules.keys import Key, MissingKeyError, missing_key
+from rlloss.modules.keys import Key, MissingKeyError, missing_key, under_next
 
 # The networks that have run, with their inputs and outputs: a trunk that two heads share runs once.
 Memo: TypeAlias = list[tuple[nn.Module, list[Any], Any]]
@@ -140,7 +140,7 @@ def explaining_missing_keys(fn: Callable[[TensorDictBase], Any], module: Any, td
         raise
     except Exception as error:
         for key in getattr(module, "in_keys", ()) if isinstance(td, TensorDictBase) else ():
-            if fetch(td, key) is None:
+            if fetch(td, key) is None and under_next(key) not in getattr(module, "out_keys", ()):
                 raise missing_input(key, td, module) from error
         raise
 

@@ -1,6 +1,7 @@
 """Hyperparameters that change without recompiling, and state that keeps its precision."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,6 +14,18 @@ def check_range(name: str, value: float, low: float = 0.0, high: float = math.in
     if not (low <= number <= high and math.isfinite(number)):
         raise ValueError(f"{name} must be a finite number in [{low:g}, {high:g}], not {value}.")
     return number
+
+
+def check_positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, not {value}.")
+    return float(value)
+
+
+def check_count(name: str, value: int) -> int:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
 
 
 class Tunable(nn.Module):

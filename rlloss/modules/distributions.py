@@ -30,9 +30,6 @@ class _Diagonal(Distribution):
     def _noise(self, sample_shape: Any = ()) -> Tensor:
         return torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
 
-    def _log_density(self, noise: Tensor) -> Tensor:
-        return noise.square() * -0.5 - HALF_LOG_TWO_PI - self.scale.log()
-
 
 class Gaussian(_Diagonal):
     """A diagonal Gaussian over the last dimension.
@@ -57,10 +54,14 @@ class Gaussian(_Diagonal):
         return torch.addcmul(self.loc, self.scale, self._noise(sample_shape)).to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_density((value.to(self.loc.dtype) - self.loc) / self.scale).sum(-1)
+        noise = (value.to(self.loc.dtype) - self.loc) / self.scale
+        return -self._constant(0.0) - torch.addcmul(self.scale.log(), noise, noise, value=0.5).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.scale.log() + (0.5 + HALF_LOG_TWO_PI)).sum(-1)
+        return self.scale.log().sum(-1) + self._constant(0.5)
+
+    def _constant(self, extra: float) -> float:
+        return self.loc.shape[-1] * (HALF_LOG_TWO_PI + extra)
 
 
 class TanhGaussian(_Diagonal):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rlloss.functional.shapes import pad_right
 from rlloss.modules.calls import Memo, call, check_keyed, fetch, put, scratch, unobserved
+from rlloss.modules.coefficients import check_count
 from rlloss.modules.keys import Key, unique
 
 
@@ -66,6 +67,8 @@ class EnsembleLinear(nn.Module):
         nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.shape[-1] == 1 and x.is_cpu:  # BLAS is several times slower at so thin a product.
+            return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, x, self.weight)
 
 
@@ -91,12 +94,14 @@ class EnsembleMLP(nn.Module):
         activation: Callable[[], nn.Module] = nn.ReLU,
     ) -> None:
         super().__init__()
-        if members < 1:
-            raise ValueError(f"members must be at least 1, not {members}.")
+        check_count("members", members)
         self.in_features, self.out_features, self.members = in_features, out_features, members
         layers: list[nn.Module] = []
         for before, after in itertools.pairwise([in_features, *hidden, out_features or 1]):
-            layers += [EnsembleLinear(before, after, members), activation()]
+            layers += [
+                EnsembleLinear(before, after, members),
+                nn.ReLU(inplace=True) if activation is nn.ReLU else activation(),
+            ]
         self.layers = nn.Sequential(*layers[:-1])
 
     def forward(self, *inputs: Tensor) -> Tensor:

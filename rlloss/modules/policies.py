@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential
 from torch import Tensor
 from torch.distributions import Distribution
-from torchrl.modules import TanhNormal
+from torchrl.modules import IndependentNormal, TanhNormal
 
 from rlloss.modules.calls import (
     Memo,
@@ -21,7 +21,7 @@ from rlloss.modules.calls import (
     scratch,
     unobserved,
 )
-from rlloss.modules.distributions import TanhGaussian
+from rlloss.modules.distributions import Gaussian, TanhGaussian
 from rlloss.modules.freezing import Frozen, walk
 from rlloss.modules.keys import Key, MissingKeyError
 from rlloss.modules.scoring import over_action_vectors
@@ -87,17 +87,29 @@ def _stock_head(actor: Any) -> Any:
     return actor._last_module
 
 
+def _lean(head: Any, td: TensorDictBase) -> Distribution | None:
+    """Our equal of the head's distribution, if it is one of TorchRL's Gaussians with its ordinary options.
+
+    Those take longer to build and score than a small network does to run, and ``TanhNormal`` waits for the device.
+    """
+    squashed = head.distribution_class is TanhNormal
+    if not (squashed or head.distribution_class is IndependentNormal):
+        return None
+    options = {**head.distribution_kwargs}
+    options.update({name: fetch(td, key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)})
+    loc, scale = options.pop("loc", None), options.pop("scale", None)
+    if options.pop("tanh_loc", False) or options.pop("event_dims" if squashed else "event_dim", None) not in (None, 1):
+        return None
+    if not (isinstance(loc, Tensor) and isinstance(scale, Tensor) and loc.ndim > td.ndim):
+        return None
+    if not all(name in ("low", "high") and isinstance(x, Tensor | float | int) for name, x in options.items()):
+        return None
+    return TanhGaussian(loc, scale, **options) if squashed else Gaussian(loc, scale, **options)
+
+
 def _build(head: Any, td: TensorDictBase) -> Distribution:
-    if type(head).get_dist is ProbabilisticTensorDictModule.get_dist and head.distribution_class is TanhNormal:
-        # The same distribution as ours, but it waits for the device and takes longer to build than a small network.
-        options = {**head.distribution_kwargs}
-        options.update({name: fetch(td, key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)})
-        ordinary = not options.pop("tanh_loc", False) and options.pop("event_dims", None) in (None, 1)
-        if ordinary and all(name in ("loc", "scale", "low", "high") for name in options):
-            tensors = isinstance(options.get("loc"), Tensor) and isinstance(options.get("scale"), Tensor)
-            limits = all(isinstance(x, Tensor | float | int) for x in options.values())
-            if tensors and limits and options["loc"].ndim > td.ndim:
-                return TanhGaussian(**options)
+    if type(head).get_dist is ProbabilisticTensorDictModule.get_dist and (lean := _lean(head, td)) is not None:
+        return lean
     for key in head.in_keys:
         if fetch(td, key) is None:
             raise missing_input(key, td, head)

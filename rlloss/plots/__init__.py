@@ -1,5 +1,6 @@
 """Pictures of runs and policies. Drawing needs the ``plot`` extra."""
 
+from rlloss.plots.actions import action_distribution, plot_action_distribution
 from rlloss.plots.curves import plot_learning_curves
 
-__all__ = ["plot_learning_curves"]
+__all__ = ["action_distribution", "plot_action_distribution", "plot_learning_curves"]

@@ -48,7 +48,7 @@ class Run:
 
     def __init__(self, recipe: str, config: RunConfig) -> None:
         self.recipe, self.config, self.folder = recipe, config, folder_of(recipe, config)
-        self.frames, self.logging = 0, False
+        self.frames, self.logging, self._opened = 0, False, False
         self._pixels: Pixels | None = None
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
         self._metrics, self._exits = Metrics(), ExitStack()
@@ -144,7 +144,7 @@ class Run:
         self._metrics.record(metrics)
 
     def track(self, **components: Any) -> None:
-        """Name all that a checkpoint holds, and restore it under ``--resume``. This starts the run on disk.
+        """Name all that a checkpoint holds, and restore it under ``--resume``.
 
         A component is a replay buffer, a dictionary of plain values, or anything with a ``state_dict``.
         """
@@ -155,6 +155,10 @@ class Run:
             if isinstance(component, nn.Module):
                 self.processes.copy_first(component)
         torch.manual_seed(self._seed(0))
+
+    def _open(self) -> None:
+        """Start the run on disk; not before its loop does, so that a mistake in the settings leaves nothing behind."""
+        self._opened = True
         if self.writes:
             self.folder.mkdir(parents=True, exist_ok=True)
         if not self.config.resume:
@@ -177,6 +181,8 @@ class Run:
             raise RunError(f"{path} does not fit this run: {' '.join(str(error).split())[:200]}") from error
 
     def checkpoint(self) -> None:
+        if not self._opened:
+            self._open()
         self._metrics.write(self.frames)
         modules = {name: c for name, c in self._components.items() if isinstance(c, nn.Module)}
         for name, module in modules.items():
@@ -199,6 +205,8 @@ class Run:
 
         Between turns it writes metrics and checkpoints, and stops on Ctrl-C.
         """
+        if not self._opened:
+            self._open()
         hidden = not (self.config.progress and self.writes)
         name = f"{self.recipe} {self.config.env}".strip()
         with (

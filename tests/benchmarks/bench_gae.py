@@ -1,6 +1,7 @@
 """GAE beside the faster of TorchRL's two forms."""
 
 import statistics
+import tracemalloc
 from functools import partial
 
 import torch
@@ -25,6 +26,15 @@ def contenders(rows, steps, device):
     }
 
 
+def memory_with_numpy(fn, device):
+    """The CPU kernel's outputs are NumPy's allocations, which PyTorch's profiler does not see."""
+    tracemalloc.start()
+    fn()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak_memory(fn, device) + peak
+
+
 def run(device):
     ratios = []
     for rows, steps in SHAPES:
@@ -33,7 +43,7 @@ def run(device):
         first = race(fns, device, rounds=1, round_seconds=0.02, warmup=1)
         peer = min(("TorchRL loop", "TorchRL vector"), key=first.get)
         times = race({name: fns[name] for name in ("rlloss", peer)}, device, round_seconds=0.03)
-        memory = {name: peak_memory(fns[name], device) for name in times}
+        memory = {name: memory_with_numpy(fns[name], device) for name in times}
         title = f"GAE, {rows} rows x {steps} steps; the outputs take {rows * steps * 8 / 2**20:.2f} MiB"
         report(title, times, peer, targets={"rlloss": 3}, memory=memory)
         ratios.append(speedup(times, "rlloss", peer)[0])

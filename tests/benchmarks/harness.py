@@ -1,5 +1,6 @@
 """Time contenders in turn, so that a change in the machine's load hits them all alike."""
 
+import os
 import statistics
 import time
 
@@ -45,6 +46,7 @@ def peak_memory(fn, device="cpu"):
         before = torch.cuda.memory_allocated()
         fn()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         fn()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

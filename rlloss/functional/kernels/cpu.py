@@ -95,7 +95,8 @@ def scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
 
 def gae(inputs: list[Tensor], steps: int, gamma: float, lmbda: float) -> tuple[Tensor, Tensor]:
     """GAE in one pass over reward, value, next value, terminated and done, whose innermost dimension is time."""
-    outputs = [torch.empty(inputs[0].shape, dtype=inputs[0].dtype, device="cpu") for _ in range(2)]
-    arrays = [x.contiguous().numpy(force=True).reshape(-1, steps) for x in (*inputs, *outputs)]
-    _launch(_gae, arrays, gamma, lmbda)
-    return outputs[0], outputs[1]
+    arrays = [x.contiguous().numpy(force=True) for x in inputs]
+    # NumPy asks for huge pages, and on a large batch page faults would otherwise take longer than the arithmetic.
+    advantage, target = np.empty((2, *arrays[0].shape), arrays[0].dtype)
+    _launch(_gae, [x.reshape(-1, steps) for x in (*arrays, advantage, target)], gamma, lmbda)
+    return torch.from_numpy(advantage), torch.from_numpy(target)
