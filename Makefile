@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo lint test docs bench scores notebooks gpu package
 
 # The demo needs far less than the test suite, so each has its own stamp.
 .venv/demo.stamp: pyproject.toml
@@ -15,7 +15,7 @@ BIN := .venv/bin
 	touch $@ .venv/demo.stamp
 
 demo: .venv/demo.stamp
-	$(BIN)/rlloss train sac --env Pendulum-v1 --frames 10000
+	$(BIN)/rlloss train sac --env Pendulum-v1 --frames 10000 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -25,3 +25,28 @@ lint: .venv/dev.stamp
 
 test: lint
 	$(BIN)/pytest -n 2
+
+docs: .venv/dev.stamp
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+
+bench: .venv/dev.stamp
+	$(BIN)/python -m tests.benchmarks
+
+scores: .venv/demo.stamp
+	out=runs/scores-$$(date +%Y%m%d-%H%M%S); for seed in 0 1 2; do \
+		for run in sac:Pendulum-v1:10000 td3:Pendulum-v1:20000 ppo:CartPole-v1:100000 ppo:Pendulum-v1:200000; do \
+			set -- $$(echo $$run | tr : ' '); \
+			$(BIN)/rlloss train $$1 --env $$2 --frames $$3 --seed $$seed --out $$out/$$1-$$2-$$seed || exit; \
+		done; \
+	done
+
+notebooks: .venv/dev.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 jupyter execute --inplace tutorials/*.ipynb
+
+# With the Python at hand, since a GPU machine usually has its own build of torch.
+gpu:
+	$(PYTHON) -m pytest -m cuda --device cuda
+	$(PYTHON) -m tests.benchmarks --device cuda gae updates
+
+package:
+	PYTHON=$(PYTHON) sh tests/check_package.sh

@@ -176,6 +176,17 @@ class Loss(Tunable, LossModule, metaclass=_Meta):
         modules = [module for route in self.trains().values() for module in route]
         return list(dict.fromkeys(p for module in modules for p in module.parameters() if p.requires_grad))
 
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DistributedDataParallel would wait for the gradients of networks that are only read, such as a behaviour."""
+        try:
+            trained = set(self.trained_parameters())
+        except NotImplementedError:
+            return []
+        return [
+            name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad and p not in trained
+        ]
+
     def _target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         pairs = []
         for module in walk(self):

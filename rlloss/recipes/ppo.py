@@ -1,7 +1,7 @@
 """Proximal policy optimisation."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -44,6 +44,17 @@ class Config(RunConfig):
     """The largest gradient norm, for the actor and for the value network."""
 
     may_be_zero = ("gamma", "lmbda", "entropy_coeff")
+    presets: ClassVar = {
+        "cartpole": {
+            "frames": 16_384,
+            "envs": 32,
+            "steps": 32,
+            "epochs": 8,
+            "batch_size": 512,
+            "lr": 3e-3,
+            "gamma": 0.98,
+        }
+    }
 
 
 def make_policy(config: Config, spaces: Spaces) -> nn.Module:

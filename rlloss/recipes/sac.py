@@ -1,7 +1,7 @@
 """Soft actor-critic."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -25,6 +25,19 @@ class Config(OffPolicyConfig):
     """What the temperature steers the entropy to; by default minus the action's size."""
 
     signed = ("target_entropy",)
+    presets: ClassVar = {
+        "pendulum": {
+            "frames": 6000,
+            "envs": 4,
+            "steps": 10,
+            "random_frames": 400,
+            "hidden": (64, 64),
+            "batch_size": 128,
+            "lr": 3e-3,
+            "gamma": 0.98,
+            "tau": 0.02,
+        }
+    }
 
 
 def make_policy(config: Config, spaces: Spaces) -> nn.Module:

@@ -1,0 +1,35 @@
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "tutorials").glob("*.ipynb"))
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return sum("image/png" in output.get("data", ()) for output in outputs)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_draws_the_pictures_it_is_stored_with(path, tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("RLLOSS_QUICK", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, 4)
+    stored = pictures(notebook)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    assert pictures(notebook) == stored > 0
+
+
+def test_the_readmes_code_runs():
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(block, namespace)
+    assert set(namespace["out"].keys()) >= {"loss_sac_qvalue", "loss_sac_actor", "loss_sac_alpha", "loss_penalty"}
+    namespace["test_gradients"]()
