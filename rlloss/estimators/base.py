@@ -54,7 +54,6 @@ class Estimator(Tunable, ValueEstimatorBase):
         value: Key = "state_value"
         value_target: Key = "value_target"
         advantage: Key = "advantage"
-        steps_to_next_obs: Key = "steps_to_next_obs"
         continuation: Key | None = None
         # Never read. TorchRL's PPO forwards this name to its estimator.
         sample_log_prob: Key = "action_log_prob"
@@ -104,10 +103,11 @@ class Estimator(Tunable, ValueEstimatorBase):
             return rows.value_of(self.value, call(self.value, following), self.tensor_keys.value)
 
     def _successors(self, rows: Rows) -> TensorDictBase:
-        for key in self._next_keys():
+        reads = self._next_keys()
+        for key in reads:
             if rows.get(key) is not None and key != self.tensor_keys.is_init:
                 rows[under_next(key)]  # Names the whole key if it is missing; the network would only know its end.
-        return successors(rows, self.tensor_keys, read_terminated(rows, self.tensor_keys))
+        return successors(rows, self.tensor_keys, read_terminated(rows, self.tensor_keys), reads=reads)
 
     def transition(self, rows: Rows, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The reward, the ``terminated`` flags and the discount, to go with the values ``like``."""

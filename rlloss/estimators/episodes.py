@@ -1,5 +1,6 @@
 """Where episodes end, where a recursion over time is cut, and what follows a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlloss.estimators.rows import Rows, shape_error
+from rlloss.estimators.rows import Rows
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.modules.calls import fetch, map_leaves, put
 from rlloss.modules.keys import Key, MissingKeyError, missing_key, under_next
@@ -23,6 +24,7 @@ class EpisodeKeys:
     is_init: Key = "is_init"
     traj_ids: Key = ("collector", "traj_ids")
     index: Key = "index"
+    steps_to_next_obs: Key = "steps_to_next_obs"
 
 
 def _flag(rows: Rows, key: Key, like: Tensor | None) -> Tensor | None:
@@ -36,8 +38,35 @@ def _shared(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return pad_right(a, b.ndim), pad_right(b, a.ndim)
 
 
+def _reaches_termination(rows: Rows, keys: Any, terminated: Tensor, steps: Tensor) -> Tensor:
+    """Whether an n-step row's last step terminated. ``MultiStep`` moves the observation there, but not the flags."""
+    time, length = len(rows.shape) - 1, rows.shape[-1]
+    steps = _steps(rows, steps)[..., 0].long()
+    last = (torch.arange(length, device=steps.device) + steps - 1).clamp(0, length - 1)
+
+    def at_last(x: Tensor) -> Tensor:
+        return x.gather(time, pad_right(last, x.ndim).expand_as(x))
+
+    # In a shuffled batch the row at that distance is a stranger, so it must prove to end in the same state.
+    same = at_last(steps) == 1
+    unmoved = (keys.done, keys.terminated, keys.truncated, getattr(keys, "reward", None))
+    for key, x in rows["next"].items(True, True):
+        if isinstance(x, Tensor) and key not in unmoved and "reward" not in str(key):
+            there = at_last(x)
+            same = same & _steps(rows, (x == there) | (x.isnan() & there.isnan())).all(-1)
+    return terminated | (at_last(terminated) & pad_right(same, terminated.ndim))
+
+
 def read_terminated(rows: Rows, keys: Any, like: Tensor | None = None) -> Tensor:
     """The ``terminated`` flags, ``[*batch, *agents, 1]``, derived from the other two if need be."""
+    terminated = _stored_terminated(rows, keys, like)
+    key = getattr(keys, "steps_to_next_obs", None)
+    if (steps := rows.get(key)) is None or not rows.shape or not terminated.numel():
+        return terminated
+    return _reaches_termination(rows, keys, terminated, rows.as_column(key, steps))  # type: ignore[arg-type]
+
+
+def _stored_terminated(rows: Rows, keys: Any, like: Tensor | None) -> Tensor:
     terminated = _flag(rows, keys.terminated, like)
     if terminated is not None:
         return terminated
@@ -77,8 +106,12 @@ def _changes(rows: Rows, before: Tensor, after: Tensor) -> Tensor:
 
 def _replay_gaps(rows: Rows, keys: Any) -> Tensor:
     """Whether a replay buffer drew each row and the following one independently."""
-    if rows[keys.index].is_floating_point():
-        raise shape_error(keys.index, rows[keys.index].shape, "a replay buffer's integer index, not floats,")
+    if rows[keys.index].dtype in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(
+            f"{keys.index!r} holds {rows[keys.index].dtype}, which cannot tell neighbours in a large replay buffer "
+            "apart, and integers were expected. Cast only the batch's floating-point entries; or, if this entry is "
+            "not a buffer's index, name another with set_keys(index=...)."
+        )
     # A storage with several dimensions lists the position in time first.
     move = _steps(rows, rows[keys.index]).diff(dim=-2)
     advances = (move[..., 0] == 1) & (move[..., 1:] == 0).all(-1)
@@ -129,30 +162,47 @@ def per_entry(rows: Rows, flags: Tensor, x: Tensor) -> Tensor:
     return pad_right(_steps(rows, flags).all(-1), x.ndim)
 
 
-def successors(rows: Rows, keys: Any, ended: Tensor | None, *, keep_finite: bool = False) -> TensorDictBase:
+def successors(
+    rows: Rows, keys: Any, ended: Tensor | None, *, keep_finite: bool = False, reads: Sequence[Key] = ()
+) -> TensorDictBase:
     """The ``"next"`` entries, safe to pass through a network.
 
     Where ``ended``, ``[*batch, *agents, 1]``, the row's own observation stands in for the next one: selecting a
     network's output afterwards would still leave NaN in its gradient. With ``keep_finite`` only a non-finite
     observation is replaced. So it is for a single agent that ends, which the others may still observe.
+    Integer and boolean entries are replaced only if the network ``reads`` them: a final action mask may allow nothing.
     """
     reward = getattr(keys, "reward", "reward")
 
     def replace(key: Key, x: Tensor) -> Tensor:
-        if ended is None or key == reward or not x.is_floating_point():
+        if ended is None or key == reward or not (x.is_floating_point() or key in reads):
             return x
         gone = per_entry(rows, ended, x)
         if keep_finite or ended.ndim > len(rows.shape) + 1:
             gone = gone & ~per_entry(rows, finite_rows(x, min(x.ndim, ended.ndim - 1)).unsqueeze(-1), x)
         now = rows.get(key)
         usable = isinstance(now, Tensor) and now.shape == x.shape and now.dtype == x.dtype
-        return torch.where(gone, now if usable else 0.0, x)
+        return torch.where(gone, now if usable else x.new_zeros(()), x)
 
     following = map_leaves(replace, rows["next"])
     if len(following.batch_size) != len(rows.shape):
         following.batch_size = rows.shape
     # A recurrent network must restart where the episode does, and TorchRL never sets this flag under "next".
     if (is_init := fetch(rows.batch, keys.is_init)) is not None:
+        put(following, keys.is_init, is_init)
+    return following
+
+
+def standard_next(rows: Rows, names: Any) -> TensorDictBase:
+    """The ``"next"`` entries in the one form that TorchRL's own losses get right. ``names`` are such a loss's keys."""
+    keys = EpisodeKeys(done=names.done, terminated=names.terminated)
+    terminated = read_terminated(rows, keys)
+    following = successors(rows, keys, terminated, keep_finite=True)
+    reward = rows.column(under_next(names.reward))
+    put(following, names.reward, reward)
+    put(following, keys.done, read_done(rows, keys, reward))
+    put(following, keys.terminated, rows.as_column(under_next(keys.terminated), terminated, reward))
+    if (is_init := rows.get(under_next(keys.is_init))) is not None:
         put(following, keys.is_init, is_init)
     return following
 

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from rlloss.functional.shapes import as_flag, pad_right, widen
-from rlloss.modules.calls import Memo, call, fetch, map_leaves, output, scratch
+from rlloss.modules.calls import Memo, call, fetch, map_leaves, output, put, scratch
 from rlloss.modules.freezing import Frozen, frozen_now
 from rlloss.modules.keys import Key, missing_key
 from rlloss.modules.scoring import map_tensors
@@ -57,6 +57,7 @@ class Rows:
             raise TypeError(f"The batch must be a TensorDict, not a {type(td).__name__}.")
         self.batch = scratch(td)
         self.shape = self.batch.batch_size
+        derived = mask is not None
         if mask is not None:
             mask = self._row_flags("mask", mask)
         for key in MASK_KEYS if mask_key == "auto" else () if mask_key is None else (mask_key,):
@@ -74,6 +75,11 @@ class Rows:
             self.shape = self.batch.batch_size
             mask = None if mask is None else mask.permute(order)
         self.mask = mask
+        if (is_init := self.get("is_init")) is not None:
+            # TorchRL's recurrent modules misread integers, and must not carry the padding into the rows that count.
+            restarts = None if derived or mask is None or not self.shape else _resumptions(mask)
+            is_init = as_flag(is_init)
+            put(self.batch, "is_init", is_init if restarts is None else is_init | pad_right(restarts, is_init.ndim))
         self._grad_enabled = torch.is_grad_enabled()
         self._results: list[tuple[Any, Any]] = []
         self._memo: Memo = []
@@ -167,6 +173,11 @@ class Rows:
     def run(self, module: Any) -> TensorDictBase:
         """A copy of the batch with the outputs of ``module``, which runs once a call."""
         return self.once(self._run, module)
+
+
+def _resumptions(mask: Tensor) -> Tensor:
+    """The valid rows that follow a masked one."""
+    return torch.cat([torch.zeros_like(mask[..., :1]), mask[..., 1:] & ~mask[..., :-1]], -1)
 
 
 def _fill_masked(td: TensorDictBase, mask: Tensor, mask_keys: tuple[Any, ...]) -> TensorDictBase:

@@ -48,6 +48,9 @@ def validate(batch: TensorDictBase, *, keys: Keys | None = None, mask_key: Key |
     if done is not None and all(x.shape == done.shape for x in flags.values()):
         causes = sum((as_flag(flags[key]) for key in flag_keys[1:] if key in flags), done.new_zeros(()).long()) > 0
         wrong = causes != as_flag(done) if len(flags) == 3 else causes & ~as_flag(done)
+        if (steps := rows.get(names.steps_to_next_obs)) is not None:
+            # An n-step row may carry the ending of its last step.
+            wrong = wrong & (rows.as_column(names.steps_to_next_obs, steps, wrong) == 1)
         refuse(flag_keys[0], done, wrong, "'terminated or truncated'")
 
     for key, x in rows.batch.items(True, True):

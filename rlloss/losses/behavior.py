@@ -39,12 +39,26 @@ class BehaviorCloningLoss(Loss):
         return {"loss_cloning": [self.actor]}
 
 
+def _holds_nan(dist: Any, like: Tensor) -> Tensor:
+    """Where a parameter of ``dist`` is NaN, shaped as its scores ``like``."""
+    found = [torch.zeros_like(like, dtype=torch.bool)]
+
+    def note(x: Tensor) -> Tensor:
+        if x.is_floating_point() and x.shape[: like.ndim] == like.shape:
+            found.append(x.isnan().reshape(*like.shape, -1).any(-1))
+        return x
+
+    map_tensors(note, dist)
+    return torch.stack(found).any(0)
+
+
 class BehaviorKLLoss(Loss):
     """``loss_kl``: ``KL(behavior || actor)``, or with ``reverse`` ``KL(actor || behavior)``. Trains ``actor``.
 
     The forward direction makes the actor cover all that the behaviour policy does; the reverse keeps it inside.
     The divergence is exact where it has a closed form, and otherwise comes from one sample of its first argument.
-    A row where it is not finite is left out, and the metric ``dropped`` is the share of such rows.
+    A row where it is not finite is left out, and the metric ``dropped`` is the share of such rows. A NaN
+    from the actor itself is kept, since it spoils the gradient either way and should show in the loss.
     """
 
     def __init__(
@@ -75,7 +89,7 @@ class BehaviorKLLoss(Loss):
                 check_reparameterized(policy, "BehaviorKLLoss(reverse=True) without a closed form")
             action = ctx.sample(self.actor)[0] if self.reverse else map_tensors(stop_gradient, draw(behavior)[0])
             kl = self._divergence(trial, behavior, action)
-        kept = kl.isfinite()
+        kept = kl.isfinite() | _holds_nan(trial, kl)
 
         def gate(x: Tensor) -> Tensor:
             # Selecting only the result would still send NaN back to the actor.

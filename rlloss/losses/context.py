@@ -19,6 +19,7 @@ from rlloss.modules.policies import deterministic_action, distribution, is_stoch
 from rlloss.modules.scoring import (
     action_shape,
     add_components,
+    as_action,
     draw,
     entropy,
     has_entropy,
@@ -81,9 +82,9 @@ class Context(Rows):
     def _action(self, dist: Any, key: Key) -> Tensor:
         action, expected = self[key], action_shape(dist)
         if action.shape == expected:
-            return action
+            return as_action(dist, action)
         if (*action.shape, 1) == expected or action.shape == (*expected, 1):
-            return action.reshape(expected)
+            return as_action(dist, action.reshape(expected))
         raise shape_error(key, action.shape, f"the shape of the actor's actions, {list(expected)},")
 
     def _log_prob(self, actor: Any, key: Key) -> Tensor:

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution
 from torch import Tensor
@@ -18,7 +19,7 @@ from torchrl.modules.distributions.utils import has_analytic_entropy, has_analyt
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import widen
 from rlloss.modules.calls import map_leaves
-from rlloss.modules.distributions import Gaussian, TanhGaussian, gaussian_kl, tanh_gaussian_kl
+from rlloss.modules.distributions import MARGIN, Gaussian, TanhGaussian, gaussian_kl, tanh_gaussian_kl
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], x: Any) -> Any:
@@ -112,6 +113,25 @@ def action_shape(dist: Any) -> tuple[int, ...]:
     )
 
 
+def as_action(dist: Any, stored: Tensor) -> Tensor:
+    """A stored action in a dtype that ``dist`` can score, and off a bound where its density has no value."""
+    if isinstance(dist, Gaussian | TanhGaussian):
+        return stored
+    base = _base(dist)
+    if isinstance(base, D.Categorical):
+        return stored.long()
+    stored = stored if stored.is_floating_point() else stored.float()
+    if isinstance(base, D.Beta):
+        return stored.clamp(MARGIN, 1 - MARGIN)
+    kinds = [type(transform) for transform in getattr(base, "transforms", ())]
+    if D.TanhTransform not in kinds:
+        return stored
+    ends = [torch.full_like(stored, MARGIN - 1), torch.full_like(stored, 1 - MARGIN)]
+    for transform in base.transforms[kinds.index(D.TanhTransform) + 1 :]:
+        ends = [transform(end) for end in ends]
+    return stored.clamp(torch.minimum(*ends), torch.maximum(*ends))
+
+
 def log_prob(dist: Any, action: Any) -> Tensor:
     if isinstance(dist, CompositeDistribution):
         return add_components([log_prob(part, action.get(name)) for name, part in dist.dists.items()])
@@ -138,6 +158,13 @@ def entropy(dist: Any) -> Tensor:
     return -score
 
 
+def _categorical_kl(p: Any, q: Any) -> Tensor:
+    # PyTorch's rule gives a NaN gradient where both forbid an action.
+    log_p, log_q = widen(p.logits), widen(q.logits)
+    forbidden = log_p.isneginf()
+    return (log_p.exp() * (log_p.masked_fill(forbidden, 0) - log_q.masked_fill(forbidden, 0))).sum(-1)
+
+
 def closed_form_kl(p: Any, q: Any) -> Tensor | None:
     """``KL(p || q)``, or ``None`` if it has to be sampled."""
     if isinstance(p, CompositeDistribution) and isinstance(q, CompositeDistribution):
@@ -145,6 +172,8 @@ def closed_form_kl(p: Any, q: Any) -> Tensor | None:
         return None if any(part is None for part in parts) else add_components(parts)  # type: ignore[arg-type]
     if type(p) is type(q) and type(p) in (Gaussian, TanhGaussian):
         return gaussian_kl(p, q) if type(p) is Gaussian else tanh_gaussian_kl(p, q)
+    if isinstance(p, D.Categorical) and isinstance(q, D.Categorical):
+        return _categorical_kl(p, q)
     if isinstance(p, D.TransformedDistribution) and isinstance(q, D.TransformedDistribution):
         return None  # PyTorch's rule compares the transforms, which waits for the device and may then refuse.
     return widen(D.kl_divergence(p, q)) if has_analytic_kl(p, q) else None
