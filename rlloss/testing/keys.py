@@ -5,8 +5,10 @@ from typing import Any
 
 from tensordict import unravel_key
 from torch import nn
+from torchrl.objectives import LossModule
 
 from rlloss.estimators.rows import MASK_KEYS
+from rlloss.losses.base import Loss
 from rlloss.modules.calls import fetch, scratch
 from rlloss.modules.freezing import walk
 from rlloss.modules.keys import Key, accepted, under_next
@@ -19,7 +21,9 @@ OPTIONAL = ("truncated", "is_init", "traj_ids", "index", "steps_to_next_obs", "p
 def keys_by_name(module: nn.Module) -> dict[str, set[Key]]:
     """The keys that each name of ``set_keys`` stands for, in the module and everything below it."""
     found = defaultdict(set)
-    for holder in walk(module):
+    stock = [child for child in walk(module) if isinstance(child, LossModule) and not isinstance(child, Loss)]
+    hidden = {below for child in stock for below in walk(child)[1:]}  # A stock loss names its estimator's keys itself.
+    for holder in (child for child in walk(module) if child not in hidden):
         for name in accepted(holder):
             key = getattr(holder.tensor_keys, name, None)
             if isinstance(key, str | tuple):

@@ -31,6 +31,10 @@ def named_parameters(module: nn.Module) -> dict[str, Tensor]:
     return dict(nn.Module.named_parameters(module))
 
 
+def cloned(batch: TensorDictBase) -> TensorDictBase:
+    return map_leaves(lambda _, x: x.clone(), batch)
+
+
 def duplicate(module: Any) -> Any:
     try:
         return copy.deepcopy(module)
@@ -93,7 +97,7 @@ class Probe:
     def call(self, batch: TensorDictBase | None = None) -> dict[str, Tensor]:
         """The outputs with their graphs. Differentiate them before the next call, which rewinds the buffers."""
         self.rewind()
-        return self.evaluate(map_leaves(lambda _, x: x.clone(), self.batch if batch is None else batch))
+        return self.evaluate(cloned(self.batch if batch is None else batch))
 
     def objectives(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The objectives among ``outputs``, as scalars."""
@@ -118,10 +122,10 @@ class Probe:
 
 def differentiate(objective: Tensor, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The gradient for each leaf, with zeros where there is no route."""
-    if not objective.requires_grad or not leaves:
-        return {name: torch.zeros_like(x) for name, x in leaves.items()}
-    found = torch.autograd.grad(objective, list(leaves.values()), retain_graph=True, materialize_grads=True)
-    return dict(zip(leaves, found, strict=True))
+    live = {name: x for name, x in leaves.items() if x.requires_grad and objective.requires_grad}
+    found = torch.autograd.grad(objective, [*live.values()], retain_graph=True, allow_unused=True) if live else ()
+    gradients = {name: x for name, x in zip(live, found, strict=True) if x is not None}
+    return {name: gradients[name] if name in gradients else torch.zeros_like(x) for name, x in leaves.items()}
 
 
 @contextmanager

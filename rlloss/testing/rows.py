@@ -11,11 +11,11 @@ from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.functional.statistics import both, count
 from rlloss.losses.base import Loss
 from rlloss.losses.reduction import Masked
-from rlloss.modules.calls import fetch, map_leaves, scratch
+from rlloss.modules.calls import fetch, scratch
 from rlloss.modules.freezing import walk
 from rlloss.modules.keys import Key, under_next
 from rlloss.testing.keys import keys_by_name, mask_keys
-from rlloss.testing.probe import Probe, blaming, failure, mismatch, require_same
+from rlloss.testing.probe import Probe, Result, blaming, cloned, failure, mismatch, require_same
 from rlloss.testing.routes import check_finite
 from rlloss.testing.watchers import ConstantDraws
 
@@ -45,6 +45,24 @@ def padded(batch: TensorDictBase, masks: list[Key], fill: float) -> TensorDictBa
     return result
 
 
+def run_steadily(probe: Probe, batch: TensorDictBase) -> Result | None:
+    """A call without BatchNorm's batch statistics and with constant draws, both of which depend on a batch's size.
+
+    ``None`` if the draws could not be made constant.
+    """
+    norms = [m for m in walk(probe.module) if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+    try:
+        for norm in norms:
+            norm.eval()
+        probe.rewind()
+        with ConstantDraws() as draws:
+            outputs = probe.evaluate(cloned(batch))
+        return probe.result(outputs) if draws.complete else None
+    finally:
+        for norm in norms:
+            norm.train()
+
+
 def check_mask(probe: Probe) -> None:
     masks = mask_keys(probe.module)
     if not masks or not probe.batch.ndim:
@@ -55,30 +73,17 @@ def check_mask(probe: Probe) -> None:
     with blaming(when, cause):
         require_same(probe.run(zeros), probe.run(spoilt), when, cause)
 
-    # BatchNorm and the random draws depend on the batch's size by nature, so both are taken out.
-    norms = [m for m in walk(probe.module) if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
-    try:
-        for norm in norms:
-            norm.eval()
-        results = []
-        for batch in (probe.batch, spoilt):
-            probe.rewind()
-            with ConstantDraws() as draws:
-                outputs = probe.evaluate(map_leaves(lambda _, x: x.clone(), batch))
-            results.append(probe.result(outputs))
-    finally:
-        for norm in norms:
-            norm.train()
-    plain, found = results
+    plain, found = run_steadily(probe, probe.batch), run_steadily(probe, spoilt)
+    if plain is None or found is None:
+        return
     for name, x in found.outputs.items():
         if x.shape[: spoilt.ndim] == spoilt.shape and x.shape != plain.outputs.get(name, x).shape:
             found.outputs[name] = x[tuple(map(slice, probe.batch.shape))]
-    if draws.complete:
-        cause = (
-            "an ignored mask: a plain mean(), std() or max() over the batch instead of ctx.mean or a per-row term, "
-            "statistics updated without ctx.mask, or [B] against [B, 1] broadcast to [B, B]."
-        )
-        require_same(plain, found, "With masked padding added", cause)
+    cause = (
+        "an ignored mask: a plain mean(), std() or max() over the batch instead of ctx.mean or a per-row term, "
+        "statistics updated without ctx.mask, or [B] against [B, 1] broadcast to [B, B]."
+    )
+    require_same(plain, found, "With masked padding added", cause)
 
 
 def _flag_keys(probe: Probe, name: str) -> list[Key]:
@@ -88,7 +93,7 @@ def _flag_keys(probe: Probe, name: str) -> list[Key]:
 
 def _with_ending(probe: Probe, step: int) -> TensorDictBase:
     """The batch, with every episode terminating at ``step`` too."""
-    batch = map_leaves(lambda _, x: x.clone(), probe.batch)
+    batch = cloned(probe.batch)
     where = (*[slice(None)] * time_dim(batch), step)
     for name, value in (("truncated", 0), ("terminated", 1), ("done", 1)):
         for key in _flag_keys(probe, name):
@@ -100,7 +105,7 @@ def reads_final_observation(module: nn.Module) -> bool:
     return any(getattr(part, "reads_final_observation", False) is True for part in walk(module))
 
 
-def check_terminal(probe: Probe) -> None:
+def check_terminal(probe: Probe, fill: float = math.nan) -> None:
     flags = _flag_keys(probe, "terminated")
     if not flags or not probe.batch.ndim:
         return
@@ -114,7 +119,7 @@ def check_terminal(probe: Probe) -> None:
     for key, x in clean["next"].items(True, True):
         is_state = fetch(clean, key) is not None or key in named["value"] or key == "observation"
         if isinstance(x, Tensor) and x.is_floating_point() and is_state and key not in counted:
-            spoilt.set(under_next(key), torch.where(pad_right(ended, x.ndim), math.nan, x))
+            spoilt.set(under_next(key), torch.where(pad_right(ended, x.ndim), fill, x))
     when = "With NaN as the next observation of terminated rows"
     cause = (
         "a product with (1 - terminated), or a select after the network instead of before it. Take targets from an "

@@ -17,6 +17,7 @@ from rlloss.testing.probe import (
     Probe,
     Result,
     blaming,
+    cloned,
     differentiate,
     failure,
     mismatch,
@@ -26,16 +27,12 @@ from rlloss.testing.probe import (
 from rlloss.testing.watchers import DeviceError, Narrowings, OneDevice
 
 
-def _cloned(batch: TensorDictBase) -> TensorDictBase:
-    return map_leaves(lambda _, x: x.clone(), batch)
-
-
 def _unchanged(before: Tensor, after: Tensor) -> bool:
     return before.shape == after.shape and bool(((before == after) | (before.isnan() & after.isnan())).all())
 
 
 def _require_untouched(probe: Probe, fn: Callable[[TensorDictBase], Any], allowed: Any, what: str) -> TensorDictBase:
-    batch = _cloned(probe.batch)
+    batch = cloned(probe.batch)
     entries = {key: x for key, x in batch.items(True, True) if isinstance(x, Tensor) and key not in allowed}
     probe.rewind()
     fn(batch)
@@ -95,7 +92,7 @@ def check_backward(probe: Probe) -> None:
 
 
 def check_metrics(probe: Probe) -> None:
-    batch = _cloned(probe.batch)
+    batch = cloned(probe.batch)
     probe.rewind()
     metrics = {name: x for name, x in probe.evaluate(batch).items() if not is_objective(name)}
     metrics |= {key: x for key in _priorities(probe) if (x := fetch(batch, key)) is not None}
@@ -108,7 +105,7 @@ def check_metrics(probe: Probe) -> None:
 
 
 def check_outputs(probe: Probe) -> None:
-    estimator, batch = probe.module, _cloned(probe.batch)
+    estimator, batch = probe.module, cloned(probe.batch)
     cause = "a forward() or value_estimate() of its own. Write estimate(rows), which both call."
     probe.rewind()
     target = estimator.value_estimate(batch)
@@ -157,7 +154,7 @@ def check_float64(probe: Probe) -> None:
     with blaming("In float64", cause):
         probe = probe.fork(double=True)
         with Narrowings() as narrowings:
-            outputs = probe.evaluate(_cloned(probe.batch))
+            outputs = probe.evaluate(cloned(probe.batch))
         probe.result(outputs)
     for name, x in probe.objectives(outputs).items():
         if x.dtype != torch.float64:

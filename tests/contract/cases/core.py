@@ -213,8 +213,10 @@ CASES = {
 }
 
 _LSTM = {"device": "TorchRL's LSTMModule reads is_init on the host."}
+_STOCK = "A stock part reads its own entries, in TorchRL's way."
 EXEMPT = {
-    "gae_lstm": _LSTM,
+    "gae_lstm": {**_LSTM, "no_time_steps_give_empty_targets": "TorchRL's LSTMModule needs a first step."},
     "sac_lstm": _LSTM,
-    "compose_stock": {"terminal": "TorchRL's estimators multiply by 1 - terminated."},
+    "lambda_return_stored": {"wrong_shape_is_refused": "A stored value is what says how many agents there are."},
+    "compose_stock": dict.fromkeys(["wrong_shape_is_refused", "missing_key_is_named", "rewards_of_any_dtype"], _STOCK),
 }
