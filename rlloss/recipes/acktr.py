@@ -1,0 +1,67 @@
+"""Actor-critic with a Kronecker-factored trust region."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import rlloss
+from rlloss.modules import RunningMoments
+from rlloss.optim import KFAC, TrustRegionStepper
+from rlloss.recipes.config import RunError
+from rlloss.recipes.on_policy import scale_rewards
+from rlloss.recipes.run import Run
+from rlloss.recipes.trust_region import TrustRegionConfig, make_policy, make_value
+
+__all__ = ["Config", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(TrustRegionConfig):
+    eigen: bool = False
+    """Use EKFAC in place of K-FAC."""
+    decay: float = 0.05
+    """The share of the old factors in their running average."""
+    critic: Literal["kfac", "adam"] = "kfac"
+    """The value network's optimiser."""
+    critic_max_kl: float = 0.01
+    """For kfac: the bound on half the mean squared change of the value in one step."""
+    critic_lr: float = 1e-3
+    """For adam: the learning rate."""
+
+    may_be_zero = ("gamma", "lmbda", "decay")
+
+    def check(self) -> None:
+        super().check()
+        if self.decay > 1:
+            raise RunError(f"--decay must be at most 1, not {self.decay}.")
+        if self.compile or self.cudagraphs:
+            raise RunError("K-FAC reads each layer through hooks, so acktr takes neither --compile nor --cudagraphs.")
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, and return what the run writes to ``summary.json``."""
+    with Run("acktr", config) as run:
+        env = run.make_env(config.envs)
+        actor: Any = make_policy(config, run.spaces).to(run.device)
+        observations, returns = actor.network[0], RunningMoments(1).to(run.device)
+        value = make_value(config, run.spaces, observations).to(run.device)
+        gae = rlloss.GAE(value, gamma=config.gamma, lmbda=config.lmbda)
+        loss = rlloss.Compose({"actor": rlloss.TrustRegionLoss(actor), "critic": rlloss.ValueLoss(value)})
+        factors: dict[str, Any] = {"damping": config.damping, "decay": config.decay, "eigen": config.eigen}
+        optimizers = {
+            "actor": KFAC(actor, max_kl=config.max_kl, line_search=config.line_search, **factors),
+            "critic": KFAC(value, max_kl=config.critic_max_kl, **factors)
+            if config.critic == "kfac"
+            else run.adam(value.parameters(), config.critic_lr),
+        }
+        stepper = TrustRegionStepper(loss, optimizers, repeats={"critic": config.critic_steps})
+        run.track(loss=loss, returns=returns, **optimizers)
+
+        for rollout in run.collect(env, actor, config.steps):
+            scale_rewards(rollout, returns, config.gamma)
+            gae(rollout)
+            run.record(stepper.update(rollout.select(*loss.in_keys)))
+            if run.logging:
+                run.record(loss.diagnostics(rollout))
+            # Only now: the step above compares with the policy that collected, normaliser included.
+            observations.update(rollout["observation"])
+        return run.finish(actor)

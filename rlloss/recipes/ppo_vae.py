@@ -1,0 +1,66 @@
+"""PPO with curiosity from a variational autoencoder."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+
+import rlloss
+from rlloss.modules import RunningMoments
+from rlloss.recipes.config import RunError
+from rlloss.recipes.curious_ppo import FRAME, MAPS, PIXELS, CuriosityConfig, convolutions, train_with
+from rlloss.recipes.curious_ppo import make_policy as make_policy
+from rlloss.recipes.environments import Spaces
+from rlloss.recipes.networks import mlp
+
+__all__ = ["Config", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(CuriosityConfig):
+    pretrain_epochs: int = 4
+    """Passes of the VAE alone over each warm-up rollout."""
+    latents: int = 16
+    """The size of the VAE's code."""
+    reconstruction: Literal["mse", "ssim"] = "mse"
+    """The reconstruction error; ssim needs --pixels."""
+    beta: float | None = None
+    """The weight of the VAE's KL term; by default one over the size of an observation, or of a frame."""
+
+    may_be_zero = (*CuriosityConfig.may_be_zero, "beta")
+
+    def check(self) -> None:
+        super().check()
+        if self.reconstruction == "ssim" and not self.pixels:
+            raise RunError("--reconstruction ssim compares images, so it needs --pixels.")
+
+
+def make_curiosity(config: Config, spaces: Spaces) -> rlloss.VAELoss:
+    if spaces.pixels:
+        encoder = nn.Sequential(convolutions(1), nn.Linear(math.prod(MAPS), 2 * config.latents))
+        decoder = nn.Sequential(
+            *(nn.Linear(config.latents, math.prod(MAPS)), nn.LeakyReLU(), nn.Unflatten(1, MAPS)),
+            *(nn.ConvTranspose2d(MAPS[0], 32, 4, 2, 1), nn.LeakyReLU()),
+            *(nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.LeakyReLU()),
+            nn.ConvTranspose2d(16, 1, 8, 4, 2),
+        )
+    else:
+        encoder = mlp(spaces.observation_size, config.hidden, 2 * config.latents)
+        decoder = mlp(config.latents, config.hidden, spaces.observation_size)
+    ssim = config.reconstruction == "ssim"
+    return rlloss.VAELoss(
+        encoder,
+        decoder.append(nn.Sigmoid()) if ssim else decoder,
+        reconstruction=config.reconstruction,
+        beta=config.beta,
+        proportion=config.proportion,
+        normalizer=None if ssim else RunningMoments(FRAME if spaces.pixels else spaces.observation_size, clip=5.0),
+        frames=PIXELS.frames if spaces.pixels else 1,
+        keys={"observation": spaces.observation_key},
+    )
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, and return what the run writes to ``summary.json``."""
+    return train_with("ppo-vae", config, make_curiosity)

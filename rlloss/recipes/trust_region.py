@@ -1,0 +1,52 @@
+"""The settings and networks that the trust-region recipes share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.modules import ValueOperator
+
+from rlloss.modules import RunningMoments
+from rlloss.recipes.config import RunConfig
+from rlloss.recipes.environments import Spaces
+from rlloss.recipes.networks import on_policy_actor, orthogonal_mlp
+
+
+@dataclass(kw_only=True)
+class TrustRegionConfig(RunConfig):
+    envs: int = 16
+    """Copies of the environment, in each process."""
+    steps: int = 128
+    """Steps of each copy in a rollout, on which the actor takes one step."""
+    hidden: tuple[int, ...] = (64, 64)
+    """The widths of the hidden layers."""
+    gamma: float = 0.99
+    """The discount."""
+    lmbda: float = 0.97
+    """GAE's lambda."""
+    max_kl: float = 0.01
+    """The bound on the mean KL divergence of one step of the actor."""
+    damping: float = 1e-3
+    """Added to the curvature."""
+    line_search: bool = True
+    """Check each step of the actor, and shorten it if need be."""
+    critic_steps: int = 80
+    """Steps of the value network on each whole rollout."""
+
+    may_be_zero = ("gamma", "lmbda")
+
+
+def make_policy(config: TrustRegionConfig, spaces: Spaces) -> nn.Module:
+    # The normaliser is part of the policy, so that a saved one takes raw observations.
+    network = orthogonal_mlp(spaces.observation_size, config.hidden, spaces.action_size, output_gain=0.01)
+    return on_policy_actor(nn.Sequential(RunningMoments(spaces.observation_size, clip=10), network), spaces)
+
+
+def make_value(config: TrustRegionConfig, spaces: Spaces, observations: RunningMoments) -> Any:
+    network = orthogonal_mlp(spaces.observation_size, config.hidden, 1, output_gain=1.0)
+    return ValueOperator(nn.Sequential(observations, network))
+
+
+def named(part: str, metrics: TensorDictBase) -> dict[str, Any]:
+    return {f"{part}/{name}": value for name, value in metrics.items()}
