@@ -199,6 +199,25 @@ class WorldModel(nn.Module):
         stored = stop_gradient(layout.take(rows[key])).to(fresh.dtype)
         return torch.where((stored != 0).any(-1, keepdim=True), stored, fresh)
 
+    @torch.no_grad()
+    def beliefs(self, td: TensorDictBase) -> Tensor:
+        """The batch's stored beliefs as the model would compute them now, to write back into a replay buffer.
+
+        The first row of each sequence keeps its own, since nothing in the batch precedes it.
+        """
+        if self.tensor_keys.belief is None:
+            raise ValueError("This model reads no stored beliefs. Switch that on with set_keys(belief='belief').")
+        rows = Rows(td)
+        posterior, stored = self.posterior(rows), rows[self.tensor_keys.belief]
+        layout = posterior.layout
+        # A row's own observation is the step before the one that it gives.
+        step = torch.arange(rows.shape[-1], device=stored.device).expand(rows.shape).contiguous()
+        step = torch.searchsorted(layout.row, step).clamp_max(layout.row.shape[-1] - 1)
+        follows = (layout.mask & ~layout.first).gather(-1, step)
+        fresh = posterior.belief.take_along_dim((step - 1).clamp_min(0).unsqueeze(-1), -2)
+        follows = follows if rows.mask is None else follows & rows.mask
+        return rows.restore(torch.where(follows.unsqueeze(-1), fresh.to(stored.dtype), stored))
+
     def decoded(self, latent: Tensor) -> dict[Key, Tensor]:
         """The decoder's outputs by key, on the networks' scales."""
         result = call(self.decoder, latent_batch(latent))
@@ -218,8 +237,8 @@ class WorldModel(nn.Module):
 
         The result is ``[*batch, steps]``, with ``"mask"`` and three groups of observations: ``"real"``,
         ``"reconstructed"`` from the posterior, and ``"imagined"``. The last sees the first ``context`` steps of each
-        sequence, and then follows the recorded actions with the prior alone. Vectors are in their own units, and
-        images in [0, 1].
+        sequence, which ``"sees"`` marks, and then follows the recorded actions with the prior alone. Vectors are in
+        their own units, and images in [0, 1].
         """
         if context < 1:
             raise ValueError(f"context must be at least 1 step, not {context}.")
@@ -236,7 +255,7 @@ class WorldModel(nn.Module):
             "reconstructed": self.decoded(posterior.latent),
             "imagined": self.decoded(torch.stack(latents, -2)),
         }
-        result = TensorDict(mask=posterior.seen, batch_size=layout.row.shape)
+        result = TensorDict(mask=posterior.seen, sees=sees, batch_size=layout.row.shape)
         rows = Rows(td)
         for name, group in groups.items():
             for key, x in group.items():
