@@ -6,13 +6,13 @@ import math
 import pytest
 import torch
 from tensordict.nn import CudaGraphModule
-from tests.compatibility.runs import TINY_RUNS, tiny_run
 from torch.testing import assert_close
 
 import rlloss
 from rlloss.recipes.cli import main
 from rlloss.recipes.files import read_json
 from tests.cases import one_case_each
+from tests.compatibility.runs import TINY_RUNS, tiny_run
 from tests.contract.registry import build
 from tests.support import discrete_actor, make_batch, value_net
 

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from rlloss.estimators.episodes import standard_next
 from rlloss.losses.context import Context
 from rlloss.losses.reduction import TD_ERROR
 from rlloss.modules.calls import fetch, scratch
+from rlloss.modules.keys import under_next
 
 _MASK = "rlloss_mask"
 
@@ -33,7 +35,10 @@ def target_pairs(loss: Any) -> list[tuple[Tensor, Tensor]]:
 def terms(loss: Any, ctx: Context) -> dict[str, Tensor]:
     """Call ``loss`` on a copy of the batch, under the outermost loss's mask and reduction."""
     batch = scratch(ctx.batch)
-    priority = getattr(loss.tensor_keys, "priority", None)
+    names = loss.tensor_keys
+    if hasattr(names, "terminated") and hasattr(names, "reward") and ctx.get(under_next(names.reward)) is not None:
+        batch.set("next", standard_next(ctx, names))
+    priority = getattr(names, "priority", None)
     if priority is not None:
         batch.pop(priority, None)
     settings: dict[str, Any] = {"_loss_mask_key": None if ctx.mask is None else _MASK}

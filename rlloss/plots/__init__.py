@@ -2,5 +2,6 @@
 
 from rlloss.plots.actions import action_distribution, plot_action_distribution
 from rlloss.plots.curves import plot_learning_curves
+from rlloss.plots.dreams import plot_dream
 
-__all__ = ["action_distribution", "plot_action_distribution", "plot_learning_curves"]
+__all__ = ["action_distribution", "plot_action_distribution", "plot_dream", "plot_learning_curves"]

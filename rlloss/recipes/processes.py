@@ -52,7 +52,9 @@ class Processes:
         """Give every process the first one's weights."""
         if self.count > 1:
             for tensor in (*module.parameters(), *module.buffers()):
-                dist.broadcast(tensor.detach(), 0)
+                shared = tensor.detach().to(self.device).contiguous()
+                dist.broadcast(shared, 0)
+                tensor.detach().copy_(shared)
 
     def average_gradients(self, parameters: Iterable[Tensor]) -> None:
         gradients = [p.grad for p in parameters if p.grad is not None] if self.count > 1 else []

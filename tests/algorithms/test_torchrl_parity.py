@@ -142,6 +142,14 @@ def test_our_estimator_inside_stock_sac(name):
     assert_close(*found)
 
 
+def test_our_estimator_inside_stock_td3():
+    peer = stock_td3(support.deterministic_actor(), support.critics().members, support.action_spec())
+    batch = make_batch(8)
+    expected = seeded(peer, batch.copy())["loss_qvalue"]
+    peer.make_value_estimator(rlloss.OneStepBootstrap(None, keys={"value": "state_action_value"}))
+    assert_close(seeded(peer, batch)["loss_qvalue"], expected)
+
+
 def test_clipped_double_q_inside_stock_sac():
     actor, critics, batch = support.gaussian_actor(), support.critics(), make_batch(8)
     peer, estimator = (

@@ -1,4 +1,4 @@
-"""Compiled SAC and PPO beside compiled TorchRL. Each compiles in a process of its own, with none of its graphs cached."""
+"""Compiled SAC and PPO beside compiled TorchRL. Each compiles in a new process, with none of its graphs cached."""
 
 import json
 import os

@@ -88,7 +88,8 @@ Run.finish = also_save_this_replica
 torch.distributed.init_process_group("gloo")
 common = "--env Pendulum-v1 --hidden 8 --eval-episodes 1 --no-progress"
 sac = f"sac --out sac {common} --random-frames 40 --batch-size 8 --save-log"
-for flags in (f"ppo --out ppo {common} --frames 128 --envs 2 --steps 16", f"{sac} --frames 80", f"{sac} --frames 120 --resume"):
+ppo = f"ppo --out ppo {common} --envs 2 --steps 16"
+for flags in (f"{ppo} --frames 128", f"{sac} --frames 80", f"{sac} --frames 120 --resume"):
     assert main(["train", *flags.split()]) == 0
 torch.distributed.destroy_process_group()
 """
@@ -98,7 +99,8 @@ torch.distributed.destroy_process_group()
 def test_torchrun_gives_equal_replicas_their_own_data_and_one_writer(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (tmp_path / "ranks.py").write_text(RANK_SCRIPT)
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+    launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     result = subprocess.run(
         [sys.executable, *launcher.split(), "ranks.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600
     )
