@@ -77,12 +77,7 @@ def _run(module: Any, batch: TensorDictBase, checks: Checks, skip: Iterable[str]
     failures: dict[str, AssertionError] = {}
     with isolated():
         probe = Probe(module, batch, seed)
-        # An error on the batch as given is no breach of the contract, and comes through as it is.
-        if not probe.objectives(probe.baseline.outputs):
-            raise failure(
-                f"{type(module).__name__} gives no objective, only {list(probe.baseline.outputs)}.",
-                "a name that does not start with 'loss_'.",
-            )
+        _ = probe.baseline  # An error on the batch as given is no breach of the contract, and comes through as it is.
         for name, check in checks.items():
             try:
                 if name not in skipped:
@@ -90,6 +85,8 @@ def _run(module: Any, batch: TensorDictBase, checks: Checks, skip: Iterable[str]
             except AssertionError as error:
                 failures[name] = error
                 probe = probe.fork()
+                if name == "finite":
+                    skipped.add("finite_differences")  # There is no slope to measure.
     if failures:
         reports = [f"[{name}] {textwrap.indent(str(error), '    ').lstrip()}" for name, error in failures.items()]
         cause = next((error.__cause__ for error in failures.values() if error.__cause__), None)

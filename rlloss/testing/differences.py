@@ -1,7 +1,7 @@
 """Autograd against float64 finite differences along random directions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlloss.functional.gradients import intercept_constants
 from rlloss.testing.probe import Probe, differentiate, failure
+from rlloss.testing.watchers import HeldQuantiles
 
 # One attempt for each step. A wrong gradient fails at every point and step; a kink spoils only some.
 STEPS = (1e-6, 1e-7, 1e-5)
@@ -50,7 +51,7 @@ class _Point:
     def __init__(self, probe: Probe, leaves: Mapping[str, Tensor], objectives: Sequence[str]) -> None:
         self.probe, self.leaves = probe, leaves
         self.constants: list[Tensor] = []
-        with intercept_constants(self._record):
+        with intercept_constants(self._record), HeldQuantiles() as self.quantiles:
             found = probe.objectives(probe.call())
         self.values = {name: found[name].item() for name in objectives}
         self.gradients = {name: differentiate(found[name], leaves) for name in objectives}
@@ -70,7 +71,8 @@ class _Point:
                 )
             return pending.pop().clone()
 
-        with _moved(self.leaves, direction, step), intercept_constants(replay):
+        quantiles = HeldQuantiles(self.quantiles) if self.quantiles.draws else nullcontext()
+        with _moved(self.leaves, direction, step), intercept_constants(replay), quantiles:
             found = self.probe.objectives(self.probe.call())
             return {name: found[name].item() for name in self.values}
 

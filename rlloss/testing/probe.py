@@ -103,13 +103,20 @@ class Probe:
         """The objectives among ``outputs``, as scalars."""
         return {name: x.sum() for name, x in outputs.items() if is_objective(name) or name == ESTIMATE}
 
+    def total(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        objectives = list(self.objectives(outputs).values())
+        if not objectives:
+            what = f"{type(self.module).__name__} gives no objective, only {list(outputs)}."
+            raise failure(what, "a name that does not start with 'loss_'.")
+        return sum(objectives[1:], objectives[0])
+
     def run(self, batch: TensorDictBase | None = None) -> Result:
         return self.result(self.call(batch))
 
     def result(self, outputs: Mapping[str, Tensor]) -> Result:
         return Result(
             {name: x.detach() for name, x in outputs.items()},
-            differentiate(sum(self.objectives(outputs).values(), torch.zeros(())), self.parameters),
+            differentiate(self.total(outputs), self.parameters),
             {name: x.detach().clone() for name, x in nn.Module.named_buffers(self.module)},
         )
 

@@ -117,7 +117,7 @@ def check_terminal(probe: Probe, fill: float = math.nan) -> None:
     counted = {key for name in arrives for key in (name, *named[name])}
     spoilt = scratch(clean)
     for key, x in clean["next"].items(True, True):
-        is_state = fetch(clean, key) is not None or key in named["value"] or key == "observation"
+        is_state = fetch(clean, key) is not None or key in ("observation", *named["observation"], *named["value"])
         if isinstance(x, Tensor) and x.is_floating_point() and is_state and key not in counted:
             spoilt.set(under_next(key), torch.where(pad_right(ended, x.ndim), fill, x))
     when = "With NaN as the next observation of terminated rows"

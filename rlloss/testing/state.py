@@ -190,6 +190,6 @@ def check_device(probe: Probe) -> None:
     for name, x in outputs.items():
         if not x.is_meta:
             raise failure(f"{name} lands on {x.device}, and not on the device of its inputs.", cause)
-    with blaming("In the backward pass on the meta device", cause):
+    with blaming("In the backward pass on the meta device", cause), OneDevice():
         trained = {name: p for name, p in named_parameters(probe.module).items() if p.requires_grad}
-        differentiate(sum(probe.objectives(outputs).values(), torch.zeros(())), trained)
+        differentiate(probe.total(outputs), trained)

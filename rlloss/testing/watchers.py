@@ -1,10 +1,11 @@
-"""Dispatch modes that watch or steer the operations of one call."""
+"""Modes that watch or steer the operations of one call."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -38,6 +39,8 @@ _CONSTANT_DRAWS: dict[str, Callable[..., Any]] = {
     "native_dropout": lambda out, x, p, *_: (x / (1 - p), out[1].fill_(True)),
     "multinomial": lambda out, weights, *_: out.copy_(weights.argmax(-1, keepdim=True)),
     "randint": lambda out, *limits: out.fill_(limits[0] if len(limits) == 3 else 0),
+    "_standard_gamma": lambda out, shape, *_: out.copy_(shape),
+    "_sample_dirichlet": lambda out, shape, *_: out.copy_(shape / shape.sum(-1, keepdim=True)),
     "randperm": lambda out, *_: out.sort().values,
 }
 
@@ -46,7 +49,7 @@ class ConstantDraws(TorchDispatchMode):
     """Every element of a random draw is the same number, so that batches of two shapes get the same draws.
 
     Attributes:
-        complete: Whether the call drew nothing that has no such stand-in, as a gamma variate has not.
+        complete: Whether the call drew nothing that has no such stand-in, as a Poisson count has not.
     """
 
     complete = True
@@ -65,6 +68,34 @@ class ConstantDraws(TorchDispatchMode):
 
 def _random_state() -> Tensor:
     return torch.cat([torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())])
+
+
+class HeldQuantiles(TorchFunctionMode):
+    """Keeps each gamma or Dirichlet sample at the quantile it had in a first call, to first order.
+
+    That is what their gradients assume. They come from a rejection sampler, for which the same seed does not do it.
+
+    Args:
+        first: The mode that watched that call, or ``None`` to watch it.
+    """
+
+    def __init__(self, first: "HeldQuantiles | None" = None) -> None:
+        super().__init__()
+        self.draws: list[tuple[Tensor, Tensor]] = []
+        self.first = first
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if func is not torch._standard_gamma and func is not torch._sample_dirichlet:
+            return out
+        self.draws.append((args[0].detach().clone(), out.detach().clone()))
+        if self.first is None:
+            return out
+        shape, x = self.first.draws[len(self.draws) - 1]
+        if func is torch._standard_gamma:
+            return x + torch._standard_gamma_grad(shape, x) * (args[0] - shape)
+        moved = torch._dirichlet_grad(x, shape, shape.sum(-1, keepdim=True).expand_as(shape)) * (args[0] - shape)
+        return x + moved - x * moved.sum(-1, keepdim=True)
 
 
 class Narrowings(TorchDispatchMode):
@@ -96,6 +127,8 @@ class OneDevice(TorchDispatchMode):
             indexes_by_mask = name.startswith("index") and any(x.dtype == torch.bool for x in inputs[1:])
             if name in ("nonzero", "masked_select") or "unique" in name or (name == "index" and indexes_by_mask):
                 raise DeviceError(f"waits for the device to learn a data-dependent shape ({name})")
+            if name in ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma", "_standard_gamma_grad"):
+                return torch.empty_like(inputs[0])  # Elementwise, but without a meta kernel.
             # Scalars and indices may come from the host, and a copy is how data gets there.
             strays = [x for x in inputs if not x.is_meta and x.ndim]
             if strays and name not in ("copy_", "index", "index_put", "index_put_"):

@@ -126,6 +126,16 @@ class Kinked(OneNetwork):
         return {"loss_x": y.relu() + y.clamp(-1, 0).square() + torch.minimum(y, -2 * y)}
 
 
+class RejectionSampled(OneNetwork):
+    def terms(self, ctx):
+        a, b = self.network(ctx["observation"]).exp().chunk(2, -1)
+        return {"loss_x": torch.distributions.Beta(a, b).rsample() * torch.distributions.Gamma(a, b).rsample()}
+
+
+def test_samples_with_implicit_gradients_pass():
+    check_loss(RejectionSampled(mlp(OBS, 4)), make_batch())
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_straight_through_samples_pass(seed):
     check_gradients(StraightThrough(mlp(OBS, 4)), make_batch(), seed=seed)
