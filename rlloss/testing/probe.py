@@ -153,7 +153,8 @@ def mismatch(expected: Tensor, found: Tensor, floor: float = 1.0) -> str | None:
         return f"has shape {list(found.shape)} instead of {list(expected.shape)}"
     if torch.equal(expected, found):
         return None
-    precision = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
+    # A float64 buffer may have been fed by float32 networks.
+    precision = max(torch.finfo(expected.dtype).eps, 2**-23) if expected.is_floating_point() else 0.0
     tolerance = precision**0.6 * max(_size(expected), floor)
     wrong = ~torch.isclose(expected.double(), found.double(), rtol=0, atol=tolerance, equal_nan=True)
     if not wrong.any():
