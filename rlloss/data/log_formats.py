@@ -156,7 +156,8 @@ def _minari_by_id(path: Path) -> Path:
 
 def _minari(folder: Path) -> Columns:
     dataset = require("minari", "offline").MinariDataset(folder)
-    parts: dict[str, list[np.ndarray]] = {}
+    columns: dict[str, np.ndarray] = {}
+    filled = 0
     for episode in dataset.iterate_episodes():
         observations = _flat(episode.observations, dataset.observation_space)
         if len(observations) != len(episode.rewards) + 1:
@@ -174,10 +175,20 @@ def _minari(folder: Path) -> Columns:
             BREAKS: np.arange(len(episode.rewards), 0, -1) == 1,
         }
         for name, x in arrays.items():
-            parts.setdefault(name, []).append(x)
-    if not parts:
+            if name not in columns:  # Filled in place: joining the episodes afterwards would hold them twice.
+                dtype = np.float32 if x.dtype.kind == "f" or name == "rewards" else x.dtype
+                columns[name] = np.empty((dataset.total_steps, *x.shape[1:]), dtype)
+            if len(x) != len(episode.rewards):
+                raise LogError(
+                    f"{name!r} has {len(x)} rows in episode {episode.id}, which has {len(episode.rewards)} rewards."
+                )
+            columns[name][filled : filled + len(x)] = x
+        filled += len(episode.rewards)
+    if not filled:
         raise LogError("The Minari dataset has no episodes.")
-    return {name: partial(np.concatenate, arrays) for name, arrays in parts.items()}
+    if filled != dataset.total_steps:
+        raise LogError(f"The Minari dataset ends at row {filled} of {dataset.total_steps}. {CUT_OFF}")
+    return {name: partial(columns.pop, name) for name in columns}
 
 
 def _flat(x: Any, space: Any) -> np.ndarray:

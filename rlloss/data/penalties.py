@@ -13,6 +13,7 @@ from rlloss.functional.shapes import as_flag, pad_right, widen
 from rlloss.modules.calls import fetch, scratch
 from rlloss.modules.coefficients import check_range
 from rlloss.modules.dynamics import Dynamics, check_dynamics, mean_of
+from rlloss.modules.freezing import frozen
 from rlloss.modules.keys import Key, missing_key, under_next
 from rlloss.modules.transition_filter import TransitionFilter
 from rlloss.modules.transitions import draw_elites, draw_states
@@ -63,7 +64,7 @@ class ModelUncertainty(nn.Module):
     @torch.no_grad()
     def forward(self, td: TensorDictBase) -> Tensor:
         state, action = self.model.state(td), self.model.action(td)
-        dist: Any = self.model.predict(state, action).next_state
+        dist: Any = frozen(self.model).predict(state, action).next_state
         if self.transition_filter is not None:
             draws = 1 if self.kind == "filter" else self.draws
             next_states = draw_states(dist, draw_elites(self.model, *state.shape[:-1], draws))
@@ -100,7 +101,9 @@ class UncertaintyPenalty(Transform):
                 f"uncertainty must be callable, such as ModelUncertainty(model, kind), not {uncertainty!r}."
             )
         super().__init__()
-        self.uncertainty, self.weight, self.reward_key = uncertainty, check_range("weight", weight), reward_key
+        self.weight, self.reward_key = check_range("weight", weight), reward_key
+        # Not a submodule: a buffer puts its transforms in evaluation mode, and the model belongs to whoever trains it.
+        self.__dict__["uncertainty"] = uncertainty
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         key = under_next(self.reward_key)

@@ -137,7 +137,8 @@ class FittedValueLoss(Loss):
         if self.temperature is None:
             return ctx.target(self.estimator)
         # In the reward, so that a multi-step estimator counts the entropy of every step.
-        key = under_next(self.estimator.tensor_keys.reward)
+        keys: Any = self.estimator.tensor_keys
+        key = under_next(keys.reward)
         bonus = (self.temperature() * self._entropy(ctx)).detach()
         reward = ctx.column(key, bonus) + bonus
         return ctx.over(scratch(ctx.batch, {key: reward}), ctx.mask).target(self.estimator)

@@ -108,12 +108,18 @@ class OneStepSVGLoss(_ValueGradientLoss):
         super().__init__(actor, model, reward, reduction=reduction, keys=keys)
         check_estimator_type(estimator)
         check_ratio(ratio)
-        if under_next(estimator.tensor_keys.value) in estimator.in_keys:
+        names: Any = estimator.tensor_keys
+        if under_next(names.value) in estimator.in_keys:
             raise ValueError("A stored value has no gradient: give OneStepSVGLoss an estimator with a value network.")
         if temperature is not None:
             check_stochastic(actor, "OneStepSVGLoss with a temperature")
         self.estimator, self.ratio = estimator, ratio
         self.temperature = as_temperature(temperature)
+
+    @property
+    def in_keys(self) -> list[Key]:
+        keys: Any = self.estimator.tensor_keys
+        return [key for key in super().in_keys if key != under_next(keys.reward) or key in self.reads()]
 
     def _act(self, ctx: Context) -> tuple[Tensor, Tensor | None]:
         if not is_stochastic(self.actor):
@@ -125,7 +131,8 @@ class OneStepSVGLoss(_ValueGradientLoss):
         return reproduce_scored(dist, self._stored_action(ctx))
 
     def terms(self, ctx: Context) -> Terms:
-        model, keys = self.model, self.estimator.tensor_keys
+        model = self.model
+        keys: Any = self.estimator.tensor_keys
         action, log_prob = self._act(ctx)
         state = model.state(ctx.batch)
         observed, known = self.successor(ctx, model)
@@ -204,7 +211,7 @@ class TrajectorySVGLoss(_ValueGradientLoss):
         """The reproduced states, actions, next states and predicted rewards, and the discounts since each start."""
         model, time = self.model, len(ctx.shape) - 1
         reads, writes = getattr(self.actor, "in_keys", ()), getattr(self.actor, "out_keys", ())
-        memory = [key for key in reads if under_next(key) in writes]
+        memory: list[Key] = [key for key in reads if under_next(key) in writes]
         inputs = ctx.batch.select(*reads, strict=False).split(1, time)
         columns = [x.split(1, time) for x in (model.state(ctx.batch), self._stored_action(ctx), observed, starts)]
         steps: list[tuple[Any, ...]] = []

@@ -30,7 +30,7 @@ class EarlyStopping(nn.Module):
     def should_stop(self, loss: Tensor) -> bool:
         """Note a held-out ``loss`` for each member, and tell whether none has gained for ``patience`` checks."""
         loss = loss.reshape(self.best_loss.shape)
-        self.stale.copy_(0 if (loss < self.best_loss - MIN_GAIN).any() else self.stale + 1)
+        self.stale.copy_(torch.where((loss < self.best_loss - MIN_GAIN).any(), 0, self.stale + 1))
         better = loss < self.best_loss
         self.best_loss.copy_(torch.where(better, loss, self.best_loss))
         for best, current in zip(self.best, self._weights, strict=True):

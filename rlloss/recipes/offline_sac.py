@@ -72,13 +72,15 @@ def make_rollout(
     selector: nn.Module = data.EliteSelector(every=config.redraw_every or None)
     if config.candidates:
         selector = data.FilterSelector(judge, candidates=config.candidates)
-    disturbance = data.TransitionDisturbance(model, weight=config.disturbance, seed=config.seed)
+    disturbance = None
+    if config.disturbance:
+        disturbance = data.TransitionDisturbance(model, weight=config.disturbance, seed=config.seed)
     return data.ModelRollout(
         model,
         actor,
         horizon=config.horizon,
         selector=selector,
-        disturbance=disturbance if config.disturbance else None,
+        disturbance=disturbance,
         sample=config.sample_states,
         lookahead=config.lookahead,
         **functions,

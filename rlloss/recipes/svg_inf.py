@@ -33,8 +33,8 @@ class Config(ValueGradientConfig):
     """Frames of the untrained policy before learning starts. They set the model's standardisation."""
     replay_updates: int = 10
     """Updates of the model and the value, from replay, in a round."""
-    actor_updates: int = 1
-    """Updates of the actor, from the round's own trajectories."""
+    actor_updates: int = 2
+    """Updates of the actor, from the round's own trajectories. The KL penalty acts from the second on."""
     actor_lr: float = 1e-3
     """Adam's learning rate for the actor."""
     max_grad_norm: float = 10.0

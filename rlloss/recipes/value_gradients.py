@@ -146,6 +146,7 @@ def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -
     buffer = make_buffer(run, config)
     run.track(loss=loss, optimizer=optimizer, buffer=buffer)
     objectives = run.compiled(loss)
+    networks: dict[str, nn.Module] = {"actor": actor, "value": value, "model": model}
 
     @run.captured
     def update(batch: TensorDictBase) -> TensorDictBase:
@@ -168,6 +169,6 @@ def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -
             loss["kl"].adapt(buffer.sample())
         if updates and run.logging:
             run.record(loss.diagnostics(buffer.sample()))
-            for name, network in {"actor": actor, "value": value, "model": model}.items():
+            for name, network in networks.items():
                 run.record({f"gradient_norm/{name}": gradient_norm(network.parameters())})
     return run.finish(actor)

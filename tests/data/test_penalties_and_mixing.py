@@ -76,6 +76,12 @@ def test_the_penalty_reaches_model_rows_only_once_and_when_they_are_sampled():
     assert (model.storage[:]["next", "reward"] == 10).all()
 
 
+def test_a_buffer_does_not_switch_the_penaltys_model_to_evaluation_mode():
+    model = Drift([[0.0, 0.0]])
+    buffer().append_transform(UncertaintyPenalty(ModelUncertainty(model), weight=1.0))
+    assert model.training
+
+
 def test_a_real_rows_uncertainty_does_not_matter_even_if_it_is_nan():
     batch = UncertaintyPenalty(lambda td: three(td) * math.nan, weight=1.0)(rows(1.0, from_model=False))
     assert (batch["next", "reward"] == 1).all()
