@@ -40,6 +40,8 @@ class _StochasticActor(_Actor):
 
     def __init__(self, network: nn.Module, in_keys: Sequence[Key], action_key: Key) -> None:
         super().__init__(network, in_keys, [action_key, log_prob_key(action_key)])
+        # TorchRL's own losses find an actor's keys under these names.
+        self.dist_sample_keys, self.log_prob_keys = self.out_keys[:1], self.out_keys[1:]
 
     def get_dist(self, td: TensorDictBase) -> Distribution:
         raise NotImplementedError

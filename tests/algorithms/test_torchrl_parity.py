@@ -142,6 +142,13 @@ def test_our_estimator_inside_stock_sac(name):
     assert_close(*found)
 
 
+def test_our_actor_inside_stock_sac():
+    actor = rlloss.modules.TanhGaussianActor(support.mlp(support.OBS, 2 * support.ACT), support.action_spec())
+    critics, batch = support.critics(), make_batch(8)
+    losses = rlloss.SACLoss(actor, critics, target_entropy=-2.0), stock_sac(actor, critics.members, -2.0)
+    assert_close(*(rlloss.total(seeded(loss, batch.copy())) for loss in losses), rtol=1e-4, atol=1e-4)
+
+
 def test_our_estimator_inside_stock_td3():
     peer = stock_td3(support.deterministic_actor(), support.critics().members, support.action_spec())
     batch = make_batch(8)
