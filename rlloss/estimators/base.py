@@ -59,6 +59,7 @@ class Estimator(Tunable, ValueEstimatorBase):
         sample_log_prob: Key = "action_log_prob"
 
     default_keys = _AcceptedKeys
+    tensor_keys: Any
     gamma: Tensor
     loss_mask_key: Key | None = "auto"
 

@@ -53,6 +53,8 @@ class ClippedDoubleQ(Estimator):
     lmbda: Tensor
     target_noise: Tensor
     noise_clip: Tensor
+    low: Any
+    high: Any
 
     def __init__(
         self,

@@ -20,9 +20,7 @@ Checks = Mapping[str, Callable[[Probe], None]]
 
 
 def _check_differences(probe: Probe) -> None:
-    if not isinstance(probe.module, Loss | Estimator):
-        return
-    declared = [ESTIMATE] if probe.is_estimator else probe.module.trains()
+    declared = probe.module.trains() if isinstance(probe.module, Loss) else [ESTIMATE]
     objectives = [name for name in declared if name in probe.baseline.outputs]
     with blaming("In float64, which finite differences need", "a tensor that does not follow its inputs' dtype."):
         probe = probe.fork(double=True)

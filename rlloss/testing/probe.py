@@ -51,9 +51,12 @@ class Probe:
     def __init__(self, module: Any, batch: TensorDictBase, seed: int = 0, *, double: bool = False) -> None:
         if not is_tensor_collection(batch):
             raise TypeError(f"The batch must be a TensorDict, not a {type(batch).__name__}.")
+        for name, parameter in named_parameters(module).items():
+            if nn.parameter.is_lazy(parameter):
+                raise ValueError(f"{name} is lazy and has no value yet. Run the network once first.")
         self.original, self.seed = module, seed
         self.is_estimator = isinstance(module, ValueEstimatorBase)
-        self.module = duplicate(module).double() if double else duplicate(module)
+        self.module: Any = duplicate(module).double() if double else duplicate(module)
         self.batch = map_leaves(lambda _, x: (x.double() if double and x.is_floating_point() else x).detach(), batch)
         self.parameters = {name: p for name, p in named_parameters(self.module).items() if p.requires_grad}
         self._baseline: Result | None = None
@@ -65,7 +68,7 @@ class Probe:
 
     def remember(self) -> None:
         """Take the running state as it is now for the start of every call."""
-        self._state = [
+        self._state: list[tuple[Any, str, Any, Tensor | None]] = [
             (slots, name, x, x.detach().clone() if isinstance(x, Tensor) else None)
             for owner in walk(self.module)
             for slots in (owner._buffers, owner.__dict__)

@@ -20,6 +20,10 @@ def _normal(out: Tensor, mean: Any = 0.0, std: Any = 1.0, *_: Any) -> Any:
     return out.fill_(NORMAL).mul_(std).add_(mean)
 
 
+def _uniform(out: Tensor, low: float = 0.0, high: float = 1.0) -> Any:
+    return out.fill_(low + UNIFORM * (high - low))
+
+
 def _bernoulli(out: Tensor, x: Tensor, p: Any = None) -> Any:
     return out.copy_(torch.as_tensor(x if p is None else p) > UNIFORM)
 
@@ -32,10 +36,10 @@ _CONSTANT_DRAWS: dict[str, Callable[..., Any]] = {
     "normal_": lambda out, _, *moments: _normal(out, *moments),
     "rand": lambda out, *_: out.fill_(UNIFORM),
     "rand_like": lambda out, *_: out.fill_(UNIFORM),
-    "uniform_": lambda out, _, low=0.0, high=1.0: out.fill_(low + UNIFORM * (high - low)),
+    "uniform_": lambda out, _, *limits: _uniform(out, *limits),
     "exponential_": lambda out, *_: out.fill_(1.0),
     "bernoulli": _bernoulli,
-    "bernoulli_": lambda out, x, p=0.5: _bernoulli(out, x, p),
+    "bernoulli_": lambda out, x, *p: _bernoulli(out, x, *(p or [0.5])),
     "native_dropout": lambda out, x, p, *_: (x / (1 - p), out[1].fill_(True)),
     "multinomial": lambda out, weights, *_: out.copy_(weights.argmax(-1, keepdim=True)),
     "randint": lambda out, *limits: out.fill_(limits[0] if len(limits) == 3 else 0),

@@ -151,6 +151,15 @@ def test_rewards_of_any_dtype(case, dtype):
     assert all(found.outputs[name].dtype == x.dtype for name, x in expected.outputs.items())
 
 
+@over_cases("advantage", "value_target", "action_log_prob", kind=rlloss.Loss)
+def test_stored_numbers_in_float64(case):
+    probe = probe_of(case)
+    found = probe.run(changed(probe.batch, ["advantage", "value_target", "action_log_prob"], torch.Tensor.double))
+
+    assert_same(probe.baseline, found)
+    assert all(x.dtype == torch.float32 for x in probe.objectives(found.outputs).values())
+
+
 @over_cases(("next", "observation"), ("next", "state_value"))
 def test_terminal(case):
     check_terminal(probe_of(case), math.inf)  # The contract has tried NaN.

@@ -73,6 +73,14 @@ def test_stock_objectives_match_finite_differences_for_their_own_parameters():
     check_gradients(ppo, make_batch(actor=actor), objective="loss_objective", parameters=actor)
 
 
+def test_check_loss_shows_what_a_stock_loss_does_with_nan():
+    with pytest.raises(AssertionError) as caught:
+        check_loss(stock_sac()[0], make_batch(12))
+
+    assert "[terminal]" in str(caught.value)
+    assert "[mask] With NaN instead of zeros" in str(caught.value)
+
+
 class HalvedActorGradient(SACLoss):
     def actor_loss(self, batch):
         loss, metadata = super().actor_loss(batch)
@@ -218,5 +226,7 @@ def test_misuse_of_the_kit_says_what_to_do():
         check_gradients(loss, batch, objective="loss_v", parameters=loss.value)
     with pytest.raises(TypeError, match="must be a TensorDict"):
         check_loss(loss, batch.to_dict())
+    with pytest.raises(ValueError, match="Run the network once first"):
+        check_loss(rlloss.ValueLoss(ValueOperator(nn.LazyLinear(1))), batch)
     with pytest.raises(KeyError, match="Run GAE"):
         check_loss(loss, batch.exclude("value_target"))
