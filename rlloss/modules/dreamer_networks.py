@@ -13,6 +13,7 @@ from torchrl.modules import OneHotCategorical
 
 from rlloss.functional.categorical import mixed_softmax
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.rms_norm import rms_norm
 from rlloss.functional.shapes import widen
 from rlloss.functional.two_hot import (
     symexp,
@@ -52,13 +53,17 @@ def linear(inputs: int, outputs: int, *, bias: bool = True, scale: float = 1.0) 
     return layer
 
 
-class _RMSNorm(nn.RMSNorm):
+class _RMSNorm(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))  # Autocast leaves the input and the weight apart.
+        return rms_norm(x, self.weight, 1e-4)
 
 
 def norm(size: int, version: Version) -> nn.Module:
-    return nn.LayerNorm(size, eps=1e-3) if version == "2023" else _RMSNorm(size, eps=1e-4)
+    return nn.LayerNorm(size, eps=1e-3) if version == "2023" else _RMSNorm(size)
 
 
 def hidden_layer(inputs: int, outputs: int, version: Version) -> list[nn.Module]:

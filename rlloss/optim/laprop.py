@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlloss.modules.coefficients import check_range
 
@@ -72,10 +71,11 @@ class LaProp(torch.optim.Optimizer):
             shrink = (group["clip"] * sizes.clamp_min(1e-3) / norms).nan_to_num(1.0).clamp_max(1)
             gradients = torch._foreach_mul(gradients, shrink.unbind())
         torch._foreach_add_(steps, 1)
-        t: Tensor = torch.stack(steps).double() if steps[0].is_cpu else torch.stack(steps)
+        t = torch.stack(steps)
         beta1, beta2 = group["betas"]
         torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 1 - beta2)
-        roots = torch._foreach_sqrt(torch._foreach_div(squares, (1 - beta2**t).unbind()))
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_div_(roots, (1 - beta2**t).sqrt().unbind())
         torch._foreach_add_(roots, group["eps"])
         torch._foreach_lerp_(momenta, torch._foreach_div(gradients, roots), 1 - beta1)
         rates = group["lr"] * (t / max(group["warmup"], 1)).clamp_max(1) / (1 - beta1**t)

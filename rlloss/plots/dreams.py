@@ -47,7 +47,7 @@ def _draw_frames(series: list[Tensor], sees: Tensor, limit: int) -> Any:
             image = frames[step].reshape(-1, *frames.shape[-2:])
             # Of stacked frames, the newest is last.
             image = image[-3:].permute(1, 2, 0) if len(image) % 3 == 0 else image[-1]
-            axes.imshow(image, cmap="gray", vmin=0, vmax=1)
+            axes.imshow(image.numpy(), cmap="gray", vmin=0, vmax=1)
             axes.set(xticks=[], yticks=[])
     for step, axes in zip(steps, grid[0], strict=True):
         axes.set_title(f"step {step}" + (", seen" if sees[step] else ""), fontsize=8)
@@ -60,7 +60,7 @@ def _draw_curves(series: list[Tensor], sees: Tensor, limit: int) -> Any:
     panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
     for dimension, axes in enumerate(panels):
         for name, values, style in zip(GROUPS, series, ("k-", "C0.", "C1--"), strict=True):
-            axes.plot(values[:, dimension], style, label=name)
+            axes.plot(values[:, dimension].numpy(), style, label=name)
         for last in (sees[:-1] & ~sees[1:]).nonzero().flatten().tolist():
             axes.axvline(last, color="gray", linestyle=":")
         axes.set_ylabel(f"dimension {dimension}")

@@ -1,0 +1,112 @@
+"""DreamerV3: learn a world model from replayed windows, and an actor and a critic in its dreams."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+
+import rlloss
+from rlloss._extras import MissingExtraError
+from rlloss.functional import gradient_norm
+from rlloss.optim import LaProp
+from rlloss.plots import plot_dream
+from rlloss.recipes.dreamer_config import Config
+from rlloss.recipes.dreamer_networks import make_networks
+from rlloss.recipes.environments import GymBatch, Pixels, Spaces
+from rlloss.recipes.run import Run
+
+__all__ = ["Config", "train"]
+
+
+def make_policy(config: Config, spaces: Spaces) -> nn.Module:
+    model, actor, _ = make_networks(config, spaces)
+    return model.policy(actor)
+
+
+def make_buffer(run: Run, config: Config) -> TensorDictReplayBuffer:
+    # Each environment is one long "stream", so windows run across episode ends. Slices within episodes would miss
+    # the short ones, and hold a final step only when they happen to end on it.
+    return TensorDictReplayBuffer(
+        storage=LazyTensorStorage(config.buffer_size, ndim=2, device=run.device),
+        sampler=SliceSampler(slice_len=config.length, traj_key="stream", cache_values=True),
+        batch_size=config.batch_size * config.length,
+    )
+
+
+def make_optimizers(run: Run, config: Config, groups: dict[str, list[nn.Parameter]]) -> dict[str, Any]:
+    rates = {name: getattr(config, f"{name}_lr") for name in groups}
+    if config.optimizer == "laprop":
+        return {name: LaProp(groups[name], rates[name], warmup=config.warmup) for name in groups}
+    return {name: run.adam(groups[name], rates[name], eps=1e-8 if name == "model" else 1e-5) for name in groups}
+
+
+def draw_dream(run: Run, model: rlloss.WorldModel, policy: nn.Module, env: GymBatch) -> None:
+    """Save ``dream.png``: the start of a new episode, its reconstruction, and a dream from its first five steps."""
+    with torch.no_grad():
+        state, steps = env.reset(), []
+        for _ in range(20):
+            step, state = env.step_and_maybe_reset(policy(state))
+            steps.append(step[0])
+    plot_dream(model.predict(torch.stack(steps), context=5)).savefig(run.folder / "dream.png")  # type: ignore[arg-type]
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train, and return what the run writes to ``summary.json``."""
+    with Run("dreamer-v3", config) as run:
+        env = run.make_env(config.envs, pixels=Pixels(config.image_size) if config.pixels else None)
+        model, actor, critic = (network.to(run.device) for network in make_networks(config, run.spaces))
+        loss = rlloss.DreamerV3Loss(
+            model,
+            actor,
+            critic,
+            version=config.version,
+            horizon=config.horizon,
+            harmonize=config.harmonize,
+            gamma=config.gamma,
+            lmbda=config.lmbda,
+            gradient=config.gradient,
+            entropy_coeff=config.entropy_coeff,
+        )
+        groups = {"actor": list(actor.parameters()), "critic": list(critic.parameters())}
+        behavior = {*groups["actor"], *groups["critic"]}
+        groups["model"] = [p for p in loss.trained_parameters() if p not in behavior]  # The harmonizers too.
+        optimizers, buffer = make_optimizers(run, config, groups), make_buffer(run, config)
+        run.track(loss=loss, buffer=buffer, **{f"{name}_optimizer": x for name, x in optimizers.items()})
+        objectives, policy = run.compiled(loss), model.policy(actor)
+
+        @run.captured
+        def update(batch: TensorDictBase) -> TensorDictBase:
+            out = objectives(batch)
+            run.backward(rlloss.total(out), *optimizers.values())
+            for name, parameters in groups.items():
+                out[f"gradient_norm/{name}"] = norm = gradient_norm(parameters)
+                nn.utils.clip_grads_with_norm_(parameters, getattr(config, f"{name}_clip"), norm)
+                optimizers[name].step()
+            loss.update_targets(config.tau)
+            return out.detach()
+
+        def windows() -> TensorDictBase:
+            return buffer.sample().reshape(config.batch_size, config.length)
+
+        for rollout in run.collect(env, policy, config.steps):
+            rollout = rollout.select(*model.in_keys, "is_init")
+            buffer.extend(rollout.set("stream", torch.zeros(rollout.shape, dtype=torch.long, device=run.device)))
+            if config.anneal:
+                for name, optimizer in optimizers.items():
+                    run.anneal(optimizer, getattr(config, f"{name}_lr"))
+            updates = config.due_updates(run.frames // run.processes.count)
+            for _ in range(updates):
+                batch = windows()
+                run.record(update(batch))
+                if config.carry:
+                    buffer.storage[:]["belief"][batch["index"].unbind(-1)] = model.beliefs(batch)
+            if updates and run.logging:
+                run.record(loss.diagnostics(batch))
+        summary = run.finish(policy)
+        if run.writes:
+            with suppress(MissingExtraError):
+                draw_dream(run, model, policy, env)
+        return summary

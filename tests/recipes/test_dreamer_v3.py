@@ -1,0 +1,95 @@
+import dataclasses
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+import rlloss
+from rlloss.recipes import dreamer_v3, load_policy
+from rlloss.recipes.config import RunError
+from rlloss.recipes.dreamer_networks import make_networks
+from rlloss.recipes.dreamer_v3 import Config, train
+from rlloss.recipes.environments import Spaces
+
+TINY = {"width": 8, "belief_size": 8, "groups": 2, "classes": 2, "bins": 9, "channels": 1, "image_size": 16}
+TINY |= {"envs": 2, "steps": 6, "batch_size": 2, "length": 4, "horizon": 2, "prefill_frames": 0, "frames": 24}
+TINY |= {"updates_per_frame": 0.25, "eval_episodes": 1, "progress": False, "buffer_size": 32}
+
+
+def tiny(folder, device, **settings):
+    return Config(**{**TINY, "env": "CartPole-v1", "out": folder, "device": str(device), **settings})
+
+
+def stored(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def log_scales(folder):
+    return torch.stack([x for name, x in stored(folder)["shared"]["loss"].items() if name.endswith("log_scale")])
+
+
+def test_a_run_of_the_current_version_resumes_with_all_its_state(tmp_path, device):
+    config = tiny(tmp_path, device, version="2025", optimizer="laprop", carry=True, harmonize=True)
+    train(config)
+    summary = train(dataclasses.replace(config, frames=48, resume=True))
+
+    shared = stored(tmp_path)["shared"]
+    assert summary["frames"] == 48
+    for name in ("model", "actor", "critic"):
+        assert shared[f"{name}_optimizer"]["state"][0]["step"] == (48 - 8) / 4
+    assert stored(tmp_path)["ranks"][0]["buffer"]["rows"]["belief"].any()
+    assert log_scales(tmp_path).all()
+    assert (tmp_path / "dream.png").exists()
+    start = TensorDict(observation=torch.zeros(4), is_init=torch.ones(1, dtype=torch.bool))
+    assert load_policy(tmp_path, device=device)(start)["action"].item() in (0, 1)
+
+
+def test_updates_write_fresh_beliefs_back_to_the_rows_they_came_from(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(rlloss.WorldModel, "beliefs", lambda _, batch: batch["observation"].repeat(1, 1, 2))
+    monkeypatch.setattr(dreamer_v3, "draw_dream", lambda *_: None)
+    train(tiny(tmp_path, device, frames=12, batch_size=1))
+    rows = stored(tmp_path)["ranks"][0]["buffer"]["rows"]
+    assert (rows["belief"][..., :4] == rows["observation"]).all(-1).sum() == TINY["length"]
+
+
+def test_each_network_has_its_own_rate_and_clip_and_the_harmonizers_share_the_models(tmp_path, device):
+    rates = {"model_lr": 0.1, "actor_lr": 0.2, "critic_lr": 0.3}
+    train(tiny(tmp_path, device, harmonize=True, anneal=False, frames=12, model_clip=1e-3, critic_clip=2e-3, **rates))
+
+    shared = stored(tmp_path)["shared"]
+    assert {
+        f"{name}_lr": shared[f"{name}_optimizer"]["param_groups"][0]["lr"] for name in ("model", "actor", "critic")
+    } == rates
+    for name, clip in (("model", 1e-3), ("critic", 2e-3)):
+        # After one step, Adam's momentum is a tenth of the gradient that it was given.
+        momenta = [state["exp_avg"] for state in shared[f"{name}_optimizer"]["state"].values()]
+        assert torch.nn.utils.get_total_norm(momenta).item() == pytest.approx(clip / 10, rel=1e-3)
+        assert sum(momentum.ndim == 0 for momentum in momenta) == (3 if name == "model" else 0)
+    logged = (tmp_path / "metrics/scalars/gradient_norm/model.csv").read_text()
+    assert float(logged.split(",")[1]) > 0.1  # The norm from before the clipping.
+
+
+def test_a_run_from_pixels_learns_from_rendered_frames(tmp_path, device):
+    train(tiny(tmp_path, device, pixels=True, frames=12))
+    assert stored(tmp_path)["ranks"][0]["buffer"]["rows"]["pixels"].shape[-3:] == (3, 16, 16)
+    assert (tmp_path / "dream.png").exists()
+
+
+def test_the_12m_preset_has_about_twelve_million_parameters():
+    with torch.device("meta"):
+        networks = make_networks(Config.preset("12m"), Spaces((3, 64, 64), choices=4))
+    assert 9e6 < sum(p.numel() for network in networks for p in network.parameters()) < 15e6
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"pixels": True, "image_size": 20}, "--image-size"),
+        ({"version": "2025", "belief_size": 12}, "--belief-size"),
+        ({"buffer_size": 4}, "--buffer-size"),
+        ({"bins": 1}, "--bins"),
+    ],
+)
+def test_impossible_settings_name_their_flag(tmp_path, device, settings, flag):
+    with pytest.raises(RunError, match=flag):
+        train(tiny(tmp_path, device, **settings))
