@@ -43,8 +43,8 @@ class CuriosityConfig(RunConfig):
     """The widths of the hidden linear layers."""
     lr: float = 2e-3
     """Adam's learning rate for the actor and the value network, which falls to zero over the run."""
-    curiosity_lr: float = 1e-3
-    """Adam's learning rate for the curiosity networks."""
+    curiosity_lr: float = 1e-4
+    """Adam's learning rate for the curiosity networks. A high one lets the bonus die out early."""
     gamma: float = 0.99
     """The discount of the environment's reward."""
     intrinsic_gamma: float = 0.99
@@ -70,7 +70,6 @@ class CuriosityConfig(RunConfig):
         "paper": {
             "batch_size": 512,
             "lr": 1e-4,
-            "curiosity_lr": 1e-4,
             "gamma": 0.999,
             "normalize_advantage": False,
             "clip_epsilon": 0.1,
@@ -131,7 +130,8 @@ def make_policy(config: CuriosityConfig, spaces: Spaces) -> nn.Module:
 
 
 def make_streams(config: CuriosityConfig, spaces: Spaces, features: nn.Module) -> rlloss.RewardStreams:
-    network = nn.Sequential(features, _head(config, spaces, 2, 1.0), Heads())
+    # Both values start at zero: the differences between random ones would drown a small bonus.
+    network = nn.Sequential(features, _head(config, spaces, 2, 0.0), Heads())
     value = TensorDictModule(network, [spaces.observation_key], ["extrinsic_value", "intrinsic_value"])
     bonus = {"reward": "intrinsic_reward", "value": "intrinsic_value"}
     estimators = {
