@@ -1,6 +1,7 @@
 """A TRPO update beside sb3-contrib's, and K-FAC steps as multiples of an Adam step."""
 
 import copy
+import warnings
 
 import gymnasium
 import numpy as np
@@ -29,7 +30,10 @@ class Spaces(gymnasium.Env):
 
 def setup(discrete, device):
     """sb3-contrib's TRPO with a full rollout buffer, and copies of its networks and data."""
-    options = {"n_steps": ROWS, "batch_size": ROWS, "cg_max_steps": 10, "cg_damping": DAMPING}
+    # The peer averages a Gaussian's divergence over the action's dimensions, which rlloss sums.
+    size = 1 if discrete else ACTIONS
+    options = {"n_steps": ROWS, "batch_size": ROWS, "cg_max_steps": 10}
+    options |= {"cg_damping": DAMPING / size, "target_kl": 0.01 / size}
     peer = sb3_contrib.TRPO("MlpPolicy", Spaces(discrete), line_search_max_iter=15, device=device, **options)
     peer.set_logger(Logger(None, []))
     policy = copy.deepcopy(peer.policy)
@@ -107,8 +111,9 @@ def kfac(title, loss, batch, device, *, line_search):
 
 
 def run(device):
-    for discrete in (False, True):
-        trpo(discrete, device)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The peer logs a mean of no critic steps.
+        for discrete in (False, True):
+            trpo(discrete, device)
     _, actor, value, batch = setup(False, device)
     kfac("actor, with 10 draws and the line search", rlloss.TrustRegionLoss(actor), batch, device, line_search=True)
     kfac("critic", rlloss.ValueLoss(value), batch, device, line_search=False)
