@@ -62,15 +62,16 @@ class IntrinsicReward(Tunable):
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the reward into ``tensordict`` and return it; if it is locked, into a shallow copy."""
+        rows = self.curiosity.context(tensordict)
         if self.training:
-            rows = self.curiosity.context(tensordict)
             self._check_environments(rows)
-            self.curiosity.update_normalizer(tensordict)
-        bonus = self.curiosity.reward(tensordict)
+            self.curiosity.update_normalizer(rows.batch)
+        bonus = self.curiosity.reward(rows.batch)
         if self.training:
-            self._accumulate(rows, bonus.movedim(_time_dim(tensordict), tensordict.ndim - 1))
+            self._accumulate(rows, bonus)
+        reward = rows.restore(bonus / self.moments.std.to(bonus.dtype))
         tensordict = scratch(tensordict) if tensordict.is_locked else tensordict
-        return tensordict.set(under_next(self.tensor_keys.intrinsic_reward), bonus / self.moments.std.to(bonus.dtype))
+        return tensordict.set(under_next(self.tensor_keys.intrinsic_reward), reward)
 
     def _check_environments(self, rows: Rows) -> None:
         if not rows.shape:
@@ -96,8 +97,3 @@ class IntrinsicReward(Tunable):
         if (saved := state_dict.get(prefix + "returns")) is not None:
             self.returns = self.returns.new_zeros(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _time_dim(td: TensorDictBase) -> int:
-    names = td._maybe_names() or ()
-    return list(names).index("time") if "time" in names else td.ndim - 1

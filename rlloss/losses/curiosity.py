@@ -294,7 +294,7 @@ class VAELoss(CuriosityLoss):
         mu, logvar = self._posterior(x)
         error = self._unflatten(ctx, self._error(x, mu + (logvar / 2).exp() * torch.randn_like(mu)))
         kl = self._unflatten(ctx, 0.5 * (mu.square() + logvar.expm1() - logvar).sum(-1))
-        beta = kl.numel() / x.numel() if self.beta is None else self.beta.to(kl.dtype)
+        beta = kl.numel() / x.numel() if self.beta is None else self.beta
         return {
             "loss_vae": Masked(error + beta * kl, self._learning_rows(ctx, mask)),
             "reconstruction": Masked(error, mask),

@@ -92,17 +92,18 @@ class Region:
     @contextmanager
     def _as_at_start(self) -> Iterator[None]:
         """Repeat the first pass's random draws, and let no running statistic move again."""
-        buffers = [x for module in self._modules if module.training for x in module._buffers.values() if x is not None]
-        saved = [x.clone() for x in buffers]
+        saved = [(module._buffers, dict(module._buffers)) for module in self._modules if module.training]
         with torch.random.fork_rng(self._gpus):
             torch.set_rng_state(self._random[0])
             for gpu, state in zip(self._gpus, self._random[1], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             try:
+                for slots, buffers in saved:
+                    slots.update({name: x.clone() for name, x in buffers.items() if x is not None})
                 yield
             finally:
-                for buffer, before in zip(buffers, saved, strict=True):
-                    buffer.data.copy_(before)
+                for slots, buffers in saved:
+                    slots.update(buffers)
 
 
 Closure: TypeAlias = Callable[[], Region]
