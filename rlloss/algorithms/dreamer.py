@@ -34,6 +34,7 @@ class DreamerV3Loss(Compose):
         gamma: The discount.
         lmbda: The lambda of the returns.
         gradient: The actor's gradient, as for :class:`~rlloss.ImaginedPolicyLoss`, instead of the version's.
+        continuation: How dreams end, as for :class:`~rlloss.Imagination`, instead of the version's way.
         entropy_coeff: The weight of the actor's entropy.
         normalize_returns: Divide advantages by the running range of the returns.
     """
@@ -50,6 +51,7 @@ class DreamerV3Loss(Compose):
         gamma: float = 1 - 1 / 333,
         lmbda: float = 0.95,
         gradient: Gradient | None = None,
+        continuation: Continuation | None = None,
         entropy_coeff: float = 3e-4,
         normalize_returns: bool = True,
         keys: Keys | None = None,
@@ -65,10 +67,10 @@ class DreamerV3Loss(Compose):
         }
         if harmonize:
             parts = {f"harmonized_{name}": Harmonized(part) for name, part in parts.items()}
-        continuation: Continuation = "mode"
-        if world_model.continuation is not None:
-            parts["continuation"] = ContinuationLoss(world_model, gamma=gamma if current else 1.0)
-            continuation = "discount" if current else "mode"
+        has_head = world_model.continuation is not None
+        continuation = continuation or ("discount" if current and has_head else "mode")
+        if has_head:
+            parts["continuation"] = ContinuationLoss(world_model, gamma=gamma if continuation == "discount" else 1.0)
 
         device, slow = next(world_model.parameters()).device, Target(critic)
         estimator = LambdaReturn(critic, gamma=gamma, lmbda=lmbda)

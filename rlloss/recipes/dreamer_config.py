@@ -12,13 +12,29 @@ _PUBLISHED |= {"gamma": 1 - 1 / 333, "tau": 0.02, "entropy_coeff": 3e-4, "harmon
 
 def _first_release(belief_size: int, width: int, depth: int, channels: int) -> dict[str, Any]:
     sizes = {"belief_size": belief_size, "width": width, "depth": depth, "head_depth": depth, "channels": channels}
-    return {**_PUBLISHED, **sizes, "classes": 32, "carry": False, "model_lr": 1e-4, "actor_lr": 3e-5, "critic_lr": 3e-5}
+    return {
+        **_PUBLISHED,
+        **sizes,
+        "classes": 32,
+        "carry": False,
+        "continuation": "mode",
+        "model_lr": 1e-4,
+        "actor_lr": 3e-5,
+        "critic_lr": 3e-5,
+    }
 
 
 def _current_release(width: int) -> dict[str, Any]:
     sizes = {"belief_size": 8 * width, "width": width, "classes": width // 16, "channels": width // 16}
     rates = dict.fromkeys(("model_lr", "actor_lr", "critic_lr"), 4e-5)
-    rules = {"version": "2025", "optimizer": "laprop", "carry": True, "depth": 3, "head_depth": 1}
+    rules = {
+        "version": "2025",
+        "optimizer": "laprop",
+        "carry": True,
+        "continuation": "discount",
+        "depth": 3,
+        "head_depth": 1,
+    }
     return {**_PUBLISHED, **sizes, **rates, **rules}
 
 
@@ -50,6 +66,8 @@ class Config(RunConfig):
     """Learn the weights of the reconstruction, reward and KL terms."""
     gradient: Literal["reinforce", "dynamics"] | None = None
     """The actor's gradient; by default the version's."""
+    continuation: Literal["mode", "probability", "discount"] = "probability"
+    """How dreams use the continuation head. With its mode, an ending that the model is unsure of never happens."""
     carry: bool = True
     """Resume each window from a stored belief, which every update refreshes."""
 

@@ -68,6 +68,7 @@ def train(config: Config) -> dict[str, Any]:
             gamma=config.gamma,
             lmbda=config.lmbda,
             gradient=config.gradient,
+            continuation=config.continuation,
             entropy_coeff=config.entropy_coeff,
         )
         groups = {"actor": list(actor.parameters()), "critic": list(critic.parameters())}

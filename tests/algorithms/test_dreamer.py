@@ -44,6 +44,13 @@ def test_the_versions_differ_as_published():
     assert current.weights["replay_critic"] == 0.3 and "replay_critic" not in first
 
 
+@pytest.mark.parametrize(("continuation", "target"), [("probability", 1.0), ("discount", 0.9)])
+def test_the_continuation_head_learns_gamma_only_if_dreams_leave_it_out(continuation, target):
+    for version in ("2023", "2025"):
+        loss = dreamer(version=version, continuation=continuation, gamma=0.9)[0]
+        assert (loss["continuation"].gamma, loss["actor"].imagination.continuation) == (target, continuation)
+
+
 def test_one_posterior_and_one_dream_serve_all_terms():
     loss, model, actor, critic = dreamer(version="2025")
     calls = Counter()
