@@ -108,7 +108,7 @@ class KFAC(TrustRegionOptimizer):
                 if used and total > 0:
                     inputs, at_outputs = zip(*used, strict=True)
                     self._merge(LayerSamples(name, layers[name], inputs, at_outputs, ctx.shape, ctx.mask), total)
-        return [layer for layer in layers.values() if self.state.get(layer.weight)]  # type: ignore[call-overload]
+        return [layer for layer in layers.values() if self.state.get(block_parameters(layer)[0])]
 
     def _merge(self, samples: LayerSamples, total: Tensor) -> None:
         options, state = self.param_groups[0], self.state[samples.layer.weight]

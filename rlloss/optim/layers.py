@@ -18,8 +18,8 @@ CHUNK = 2**24
 
 def supported_layers(module: nn.Module) -> dict[str, nn.Module]:
     """The linear and ungrouped convolutional layers that alone own a trainable weight, by name."""
-    owners = Counter(p for layer in module.modules() for p in layer.parameters(recurse=False))
-    found = {}
+    owners: Counter[Tensor] = Counter(p for layer in module.modules() for p in layer.parameters(recurse=False))
+    found: dict[str, nn.Module] = {}
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and layer.groups == 1):
             weight = layer._parameters.get("weight")

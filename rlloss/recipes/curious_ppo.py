@@ -1,9 +1,9 @@
 """PPO with an extrinsic and an intrinsic reward stream: all of ppo-rnd and ppo-vae but the curiosity term."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
@@ -66,7 +66,7 @@ class CuriosityConfig(RunConfig):
     max_grad_norm: float = 0.5
     """The largest gradient norm, for each of the actor, the value network and the curiosity networks."""
 
-    presets = {  # noqa: RUF012
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
             "batch_size": 512,
             "lr": 1e-4,
@@ -76,7 +76,7 @@ class CuriosityConfig(RunConfig):
             "hidden": (512,),
         }
     }
-    may_be_zero = (
+    may_be_zero: ClassVar[tuple[str, ...]] = (
         *("gamma", "intrinsic_gamma", "lmbda", "extrinsic_weight", "intrinsic_weight"),
         *("warmup_frames", "pretrain_epochs", "proportion", "entropy_coeff"),
     )
@@ -147,7 +147,7 @@ def train_with(recipe: str, config: CuriosityConfig, make_curiosity: Callable[[A
         env = run.make_env(config.envs, pixels=PIXELS if config.pixels else None)
         actor: Any = make_policy(config, run.spaces).to(run.device)
         # For vectors the actor and the value network share a normaliser. For pixels each has its own convolutions.
-        features = PixelFeatures(PIXELS.frames) if config.pixels else actor.network[0]
+        features: Any = PixelFeatures(PIXELS.frames) if config.pixels else actor.network[0]
         streams = make_streams(config, run.spaces, features).to(run.device)
         curiosity = make_curiosity(config, run.spaces).to(run.device)
         intrinsic = rlloss.IntrinsicReward(curiosity, gamma=config.intrinsic_gamma)

@@ -1,7 +1,7 @@
 """The settings and networks that the trust-region recipes share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -34,7 +34,7 @@ class TrustRegionConfig(RunConfig):
     critic_steps: int = 80
     """Steps of the value network on each whole rollout."""
 
-    may_be_zero = ("gamma", "lmbda")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "lmbda")
 
 
 def make_policy(config: TrustRegionConfig, spaces: Spaces) -> nn.Module:
