@@ -1,5 +1,6 @@
 """A latent model of the environment, and what it makes of a batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from rlloss.modules.calls import call, check_keyed, fetch
 from rlloss.modules.dreamer_networks import LATENT, ScalarHead, check_scalar_head
 from rlloss.modules.keys import Key, Keys, accepted, check_accepted, rename, under_next, unique
 from rlloss.modules.latent_policy import LatentPolicy
-from rlloss.modules.observations import embed, from_model_space, to_model_space
+from rlloss.modules.moments import RunningMoments
+from rlloss.modules.observations import ObservationScales, embed
 from rlloss.modules.rssm import RSSM
 
 
@@ -70,6 +72,9 @@ class WorldModel(nn.Module):
         continuation: Writes, as its last output, the logit that the episode goes on. Without it, dreams never end.
         max_starts: How many sequences one window may hold. With more, the window's last steps are left out, and
             counted in the metric ``dropped_steps``.
+        normalizers: For some observation keys, the moments of the stored values, which you update with each new
+            rollout. A vector is standardised before ``symlog``, so that a dimension in small units is not
+            neglected. An image is shifted to a mean of 0.5 in every pixel, which removes a still background.
         keys: Other names for the batch's entries, as for :meth:`set_keys`. ``belief`` is off by default; it names
             the belief that :meth:`policy` stores with each row, from which a window then resumes.
     """
@@ -91,6 +96,7 @@ class WorldModel(nn.Module):
         continuation: nn.Module | None = None,
         *,
         max_starts: int = 1,
+        normalizers: Mapping[Key, RunningMoments] | None = None,
         keys: Keys | None = None,
     ) -> None:
         super().__init__()
@@ -112,6 +118,9 @@ class WorldModel(nn.Module):
                 f"The decoder writes {stray}, and the encoder reads {list(self.encoder.in_keys)}. Write each "
                 "reconstruction under its observation's key, and hide other outputs with decoder.select_out_keys."
             )
+        if stray := [key for key in normalizers or {} if key not in self.encoder.in_keys]:
+            raise ValueError(f"There are normalizers for {stray}, and the encoder reads {list(self.encoder.in_keys)}.")
+        self.scales = ObservationScales(normalizers or {})
         self.tensor_keys = self._AcceptedKeys()
         self.set_keys(**(keys or {}))
 
@@ -179,7 +188,7 @@ class WorldModel(nn.Module):
                 # The step still teaches the reward and the ending, so the last real observation stands in.
                 missing = ended & ~finite_rows(after, ended.ndim)
                 after, lost = torch.where(pad_right(missing, after.ndim), now, after), lost | missing
-            observations[key] = to_model_space(layout.choose(now, after), ended.ndim, dtype)
+            observations[key] = self.scales(key, layout.choose(now, after), ended.ndim, dtype)
         return observations, layout.mask & (layout.first | ~layout.take(lost))
 
     def _action(self, rows: Rows) -> Tensor:
@@ -259,7 +268,7 @@ class WorldModel(nn.Module):
         rows = Rows(td)
         for name, group in groups.items():
             for key, x in group.items():
-                result[name, key] = from_model_space(x, rows[key], len(rows.shape))
+                result[name, key] = self.scales.invert(key, x, rows[key], len(rows.shape))
         return result
 
     def policy(self, actor: nn.Module) -> LatentPolicy:
@@ -270,4 +279,5 @@ class WorldModel(nn.Module):
         policy.make_tensordict_primer())`` declares that entry.
         """
         keys = self.tensor_keys
-        return LatentPolicy(self.encoder, self.rssm, actor, keys.action, keys.belief or "belief", keys.is_init)
+        names = (keys.action, keys.belief or "belief", keys.is_init)
+        return LatentPolicy(self.scales, self.encoder, self.rssm, actor, names)

@@ -15,7 +15,7 @@ from rlloss.functional.shapes import as_flag
 from rlloss.modules.calls import call, check_keyed, fetch, missing_input
 from rlloss.modules.dreamer_networks import LATENT
 from rlloss.modules.keys import Key, missing_key, under_next
-from rlloss.modules.observations import embed, to_model_space
+from rlloss.modules.observations import ObservationScales, embed
 from rlloss.modules.policies import deterministic_action
 from rlloss.modules.rssm import RSSM
 
@@ -29,14 +29,15 @@ class LatentPolicy(TensorDictModuleBase):
     """
 
     def __init__(
-        self, encoder: nn.Module, rssm: RSSM, actor: nn.Module, action_key: Key, belief_key: Key, init_key: Key
+        self, scales: ObservationScales, encoder: nn.Module, rssm: RSSM, actor: nn.Module, keys: tuple[Key, Key, Key]
     ) -> None:
         super().__init__()
         check_keyed("actor", actor)
+        self.scales = scales
         self.encoder: Any = encoder
         self.rssm = rssm
         self.actor: Any = actor
-        self.action_key, self.belief_key, self.init_key = action_key, belief_key, init_key
+        self.action_key, self.belief_key, self.init_key = action_key, belief_key, init_key = keys
         self.in_keys = [*self.encoder.in_keys, init_key, belief_key]
         self.out_keys = [action_key, belief_key, under_next(belief_key)]
 
@@ -58,7 +59,7 @@ class LatentPolicy(TensorDictModuleBase):
         for key in self.encoder.in_keys:
             if (x := fetch(td, key)) is None:
                 raise missing_input(key, td, self.encoder)
-            observations[key] = to_model_space(x, td.ndim, fresh.dtype)
+            observations[key] = self.scales(key, x, td.ndim, fresh.dtype)
         carried = self._carried(td, fresh)
         belief = torch.where((carried != 0).any(-1, keepdim=True), carried, fresh)
         probs = rssm.posterior(belief, embed(self.encoder, observations, td.shape, rssm.embedding_size))

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlloss.functional.two_hot import symexp, symlog
 from rlloss.modules.calls import call, fetch, put
 from rlloss.modules.keys import Key, MissingKeyError
+from rlloss.modules.moments import RunningMoments
 
 EMBEDDING = "embedding"
 
@@ -19,16 +20,42 @@ def is_image(x: Any, batch_dims: int) -> bool:
     return len(x.shape) - batch_dims >= (2 if x.dtype == torch.uint8 else 3)
 
 
-def to_model_space(x: Tensor, batch_dims: int, dtype: torch.dtype) -> Tensor:
-    """An image in [0, 1], or anything else after ``symlog`` and with at least one dimension of its own."""
-    if is_image(x, batch_dims):
-        return x.to(dtype) / 255 if x.dtype == torch.uint8 else x.to(dtype)
-    return symlog((x.unsqueeze(-1) if x.ndim == batch_dims else x).to(dtype))
+def _unit(x: Tensor, stored: Tensor) -> Tensor:
+    return x / 255 if stored.dtype == torch.uint8 else x
 
 
-def from_model_space(x: Tensor, stored: Tensor, batch_dims: int) -> Tensor:
-    """A prediction of observations such as ``stored``: an image in [0, 1], or a vector in its own units."""
-    return x.clamp(0, 1) if is_image(stored, batch_dims) else symexp(x)
+class ObservationScales(nn.Module):
+    """Images go to [0, 1], and anything else takes ``symlog``.
+
+    A key's normaliser standardises a vector first, and shifts an image so that the mean image is mid-grey.
+    """
+
+    def __init__(self, normalizers: Mapping[Key, RunningMoments]) -> None:
+        super().__init__()
+        self.positions = {key: position for position, key in enumerate(normalizers)}
+        self.normalizers: Any = nn.ModuleList(normalizers.values())
+
+    def _moments(self, key: Key) -> Any:
+        return self.normalizers[self.positions[key]] if key in self.positions else None
+
+    def _background(self, key: Key, stored: Tensor) -> Tensor | float:
+        """How far the mean image lies above mid-grey."""
+        moments = self._moments(key)
+        return 0.0 if moments is None else _unit(moments.mean, stored).float() - 0.5
+
+    def forward(self, key: Key, x: Tensor, batch_dims: int, dtype: torch.dtype) -> Tensor:
+        """``x`` as the networks see it, with at least one dimension of its own."""
+        if is_image(x, batch_dims):
+            return (_unit(x.to(dtype), x) - self._background(key, x)).to(dtype)
+        x = x.to(dtype) if (moments := self._moments(key)) is None else moments(x.to(dtype))
+        return symlog(x.unsqueeze(-1) if x.ndim == batch_dims else x)
+
+    def invert(self, key: Key, x: Tensor, stored: Tensor, batch_dims: int) -> Tensor:
+        """A prediction of observations such as ``stored``: an image in [0, 1], or a vector in its own units."""
+        if is_image(stored, batch_dims):
+            return (x + self._background(key, stored)).clamp(0, 1)
+        moments = self._moments(key)
+        return symexp(x) if moments is None else (symexp(x) * moments.std + moments.mean).to(x.dtype)
 
 
 def embed(encoder: Any, observations: Mapping[Key, Tensor], shape: torch.Size, size: int) -> Tensor:

@@ -8,6 +8,7 @@ from rlloss.recipes.config import RunConfig, RunError
 
 _PUBLISHED = {"batch_size": 16, "length": 64, "horizon": 15, "groups": 32, "bins": 255, "limit": 20.0, "image_size": 64}
 _PUBLISHED |= {"gamma": 1 - 1 / 333, "tau": 0.02, "entropy_coeff": 3e-4, "harmonize": False, "anneal": False}
+_PUBLISHED |= {"standardize": False}
 
 
 def _first_release(belief_size: int, width: int, depth: int, channels: int) -> dict[str, Any]:
@@ -59,7 +60,7 @@ class Config(RunConfig):
     pixels: bool = False
     """Observe the rendered picture instead of the environment's vector."""
     image_size: int = 32
-    """The side of that picture, a multiple of 16."""
+    """The side of that picture; for convolutions, a multiple of 16."""
     version: Literal["2023", "2025"] = "2023"
     """The first release of DreamerV3, or the current one: it sets the networks and the loss."""
     harmonize: bool = True
@@ -68,6 +69,8 @@ class Config(RunConfig):
     """The actor's gradient; by default the version's."""
     continuation: Literal["mode", "probability", "discount"] = "probability"
     """How dreams use the continuation head. With its mode, an ending that the model is unsure of never happens."""
+    standardize: bool = True
+    """Standardise vector observations by their running moments, and take the mean image out of pictures."""
     carry: bool = True
     """Resume each window from a stored belief, which every update refreshes."""
 
@@ -85,7 +88,7 @@ class Config(RunConfig):
     """Windows in each update."""
     length: int = 8
     """Transitions in each window."""
-    horizon: int = 10
+    horizon: int = 15
     """Imagined actions from each replayed state."""
 
     width: int = 64
@@ -100,8 +103,8 @@ class Config(RunConfig):
     """Categorical variables in the stochastic state."""
     classes: int = 8
     """Classes of each."""
-    channels: int = 8
-    """The base number of channels of the image networks."""
+    channels: int = 0
+    """The base number of channels of convolutional image networks. 0 takes dense ones, for small images."""
     bins: int = 63
     """Bins of the reward head and the critic."""
     limit: float = 10.0
@@ -113,7 +116,7 @@ class Config(RunConfig):
     """Updates over which laprop's learning rates rise."""
     model_lr: float = 3e-3
     """The learning rate of the world model and the harmonizers."""
-    actor_lr: float = 5e-4
+    actor_lr: float = 1e-3
     """The actor's learning rate."""
     critic_lr: float = 2e-3
     """The critic's learning rate."""
@@ -135,11 +138,11 @@ class Config(RunConfig):
     """The weight of the actor's entropy."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
-    may_be_zero: ClassVar[tuple[str, ...]] = ("prefill_frames", "warmup", "lmbda", "entropy_coeff")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("prefill_frames", "warmup", "channels", "lmbda", "entropy_coeff")
 
     def check(self) -> None:
         super().check()
-        if self.pixels and self.image_size % 16:
+        if self.pixels and self.channels and self.image_size % 16:
             raise RunError(f"--image-size must be a multiple of 16, not {self.image_size}.")
         if self.version == "2025" and self.belief_size % 8:
             raise RunError(f"--belief-size must be a multiple of the 2025 cell's 8 blocks, not {self.belief_size}.")

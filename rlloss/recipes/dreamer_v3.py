@@ -95,6 +95,8 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, policy, config.steps):
             rollout = rollout.select(*model.in_keys, "is_init")
             buffer.extend(rollout.set("stream", torch.zeros(rollout.shape, dtype=torch.long, device=run.device)))
+            for moments in model.scales.normalizers:
+                moments.update(rollout[run.spaces.observation_key])
             if config.anneal:
                 for name, optimizer in optimizers.items():
                     run.anneal(optimizer, getattr(config, f"{name}_lr"))

@@ -9,7 +9,8 @@ from torchrl.envs import GymEnv, InitTracker, StepCounter, TransformedEnv
 
 import rlloss
 from rlloss.functional import symexp, symlog
-from rlloss.modules import DreamerActor
+from rlloss.modules import DreamerActor, RunningMoments
+from rlloss.modules.observations import ObservationScales
 from tests import dreamer_support as tiny
 from tests.dreamer_support import BELIEF, LATENT, WIDTH, transitions, two_episodes, world_model
 from tests.support import ACT, OBS, seeded
@@ -116,6 +117,27 @@ def test_images_and_vectors_are_read_together_each_on_its_own_scale():
 
     assert metrics["error_camera_pixels"].item() == pytest.approx(4 * 0.2**2)
     assert metrics["loss_reconstruction"].item() == pytest.approx(4 * 0.2**2 + 3**2)
+
+
+def test_a_normalizer_standardises_before_symlog_and_predictions_come_back_in_real_units():
+    moments, batch = RunningMoments(OBS), two_episodes()
+    moments.mean.fill_(7.0), moments.var.fill_(4.0)
+    model, real = world_model(max_starts=2, normalizers={"observation": moments}), torch.tensor([1.0, 2, 3, 11, 12, 13])
+
+    assert_close(model.observe(batch).observations["observation"][:, 0], symlog((real - 7) / 2))
+    assert_close(model.predict(batch, context=1)["real", "observation"][:, 0], real)
+    assert any(module is moments for module in model.policy(tiny.networks()[1]).modules())
+    with pytest.raises(ValueError, match="normalizers for"):
+        world_model(normalizers={"pixels": moments})
+
+
+def test_a_normalizer_moves_the_mean_image_to_mid_grey_and_back():
+    moments, images = RunningMoments((1, 1, 2)), torch.tensor([[[[255, 0]]], [[[255, 102]]]], dtype=torch.uint8)
+    moments.update(images)
+    scales = ObservationScales({"pixels": moments})
+    scaled = scales("pixels", images, 1, torch.float32)
+    assert_close(scaled.flatten(), torch.tensor([0.5, 0.3, 0.5, 0.7]), atol=1e-4, rtol=0)
+    assert_close(scales.invert("pixels", scaled, images, 1), images / 255)
 
 
 def test_a_window_resumes_from_a_stored_belief_which_can_be_refreshed():

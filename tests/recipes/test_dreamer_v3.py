@@ -69,8 +69,9 @@ def test_each_network_has_its_own_rate_and_clip_and_the_harmonizers_share_the_mo
     assert float(logged.split(",")[1]) > 0.1  # The norm from before the clipping.
 
 
-def test_a_run_from_pixels_learns_from_rendered_frames(tmp_path, device):
-    train(tiny(tmp_path, device, pixels=True, frames=12))
+@pytest.mark.parametrize("channels", [0, 1], ids=["dense", "convolutional"])
+def test_a_run_from_pixels_learns_from_rendered_frames(tmp_path, device, channels):
+    train(tiny(tmp_path, device, pixels=True, frames=12, channels=channels))
     assert stored(tmp_path)["ranks"][0]["buffer"]["rows"]["pixels"].shape[-3:] == (3, 16, 16)
     assert (tmp_path / "dream.png").exists()
 
