@@ -6,3 +6,13 @@ from tests.contract.registry import cases_of, example
 def one_case_each(kind):
     """The first case of each class that derives from ``kind``."""
     return list({type(example(case)[0]): case for case in reversed(cases_of(kind))}.values())[::-1]
+
+
+def covering_cases(kind):
+    """Few cases among which every class that derives from ``kind`` occurs, as the whole or as a part."""
+    kinds = {case: {type(m) for m in example(case)[0].modules() if isinstance(m, kind)} for case in cases_of(kind)}
+    chosen, missing = [], set().union(*kinds.values())
+    while missing:
+        chosen.append(max(kinds, key=lambda case: len(kinds[case] & missing)))
+        missing -= kinds[chosen[-1]]
+    return chosen

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import rlloss
 from rlloss.modules.coefficients import Tunable
-from tests.cases import one_case_each
+from tests.cases import covering_cases
 from tests.contract.registry import build
 from tests.support import gradients, seeded
 
@@ -24,7 +24,7 @@ def results(call, module, batch):
     return out.to_dict(), gradients(rlloss.total(out), module.trained_parameters())
 
 
-@pytest.mark.parametrize("case", one_case_each((rlloss.Loss, rlloss.Estimator)))
+@pytest.mark.parametrize("case", [*covering_cases(rlloss.Loss), *covering_cases(rlloss.Estimator)])
 def test_one_graph_gives_eagers_numbers_and_follows_the_coefficients(case):
     torch.compiler.reset()
     module, batch = build(case)

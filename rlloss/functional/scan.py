@@ -26,23 +26,24 @@ def scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
 
 
 @scan.register_kernel("cpu")
-def _(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
+def _cpu_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
     from rlloss.functional.kernels import cpu
 
     return cpu.scan(*_prepare(x, discount), forwards)
 
 
+def _cuda_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
+    from rlloss.functional.kernels import cuda
+
+    return cuda.scan(*_prepare(x, discount), forwards)
+
+
 if importlib.util.find_spec("triton") is not None:
-
-    @scan.register_kernel("cuda")
-    def _(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
-        from rlloss.functional.kernels import cuda
-
-        return cuda.scan(*_prepare(x, discount), forwards)
+    scan.register_kernel("cuda", _cuda_scan)
 
 
 @scan.register_fake
-def _(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
+def _fake_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
     return x.new_empty(x.shape)
 
 

@@ -143,10 +143,10 @@ class Compose(Loss):
 
     def trains(self) -> Routes:
         """The routes of all parts but TorchRL's own losses, which declare none."""
-        outputs = {}
+        outputs: dict[str, Any] = {}
         for name, part in self._ours().items():
             # The part's undeclared objectives still count when its declared ones are named.
-            outputs[name] = {**dict.fromkeys(part.out_keys), **part.trains()}
+            outputs[name] = dict.fromkeys(objectives(part.out_keys)) | dict(part.trains())
         return {name: route for name, route in self._gather(outputs).items() if route is not None}  # type: ignore[arg-type]
 
     def trained_parameters(self) -> list[nn.Parameter]:

@@ -161,7 +161,7 @@ def check_keyed(name: str, module: Any) -> None:
 
 def output(module: Any, td: TensorDictBase, key: Key, role: str) -> Tensor:
     """What ``module`` wrote at ``key``. An entry that it did not write is stale data, so it is refused."""
-    out_keys = (module.module if isinstance(module, Frozen) else module).out_keys
+    out_keys: Any = (module.module if isinstance(module, Frozen) else module).out_keys
     if key not in out_keys:
         raise MissingKeyError(
             f"The network writes {list(out_keys)}, not {key!r}. Name its output with set_keys({role}=...)."

@@ -102,7 +102,8 @@ class RunConfig:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """The inverse of :meth:`to_json`. A field that was added since takes its default."""
-        hints, settings = typing.get_type_hints(cls), {}
+        hints = typing.get_type_hints(cls)
+        settings: dict[str, Any] = {}
         for name in {field.name for field in dataclasses.fields(cls)} & set(stored):
             value = tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
             is_path = Path in (hints[name], *typing.get_args(hints[name]))

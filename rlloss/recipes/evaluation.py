@@ -14,7 +14,7 @@ LONGEST_EPISODE = 10_000
 
 
 def evaluate(
-    policy: nn.Module, env: str, episodes: int, *, seed: int, device: Any = "cpu", pixels: Pixels | None = None
+    policy: nn.Module, env: str, episodes: int, *, seed: int = 0, device: Any = "cpu", pixels: Pixels | None = None
 ) -> dict[str, float]:
     """The mean and deviation of the return over fresh episodes, without exploration.
 
