@@ -89,9 +89,9 @@ class WorldModel(nn.Module):
 
     def __init__(
         self,
-        encoder: nn.Module,
+        encoder: Any,
         rssm: RSSM,
-        decoder: nn.Module,
+        decoder: Any,
         reward: ScalarHead,
         continuation: nn.Module | None = None,
         *,
@@ -107,9 +107,9 @@ class WorldModel(nn.Module):
             check_keyed("continuation", continuation)
         if max_starts < 1:
             raise ValueError(f"max_starts must be at least 1, not {max_starts}.")
-        self.encoder: Any = encoder
+        self.encoder = encoder
         self.rssm = rssm
-        self.decoder: Any = decoder
+        self.decoder = decoder
         self.reward = reward
         self.continuation: Any = continuation
         self.max_starts = max_starts

@@ -86,7 +86,7 @@ class Harmonized(Loss):
         }
 
     def terms(self, ctx: Context) -> Terms:
-        terms = {}
+        terms: dict[str, Any] = {}
         for name, term in self.term.terms(ctx).items():
             terms |= self._harmonize(ctx, name, term) if is_objective(name) else {name: term}
         return terms

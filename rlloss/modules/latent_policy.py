@@ -29,12 +29,12 @@ class LatentPolicy(TensorDictModuleBase):
     """
 
     def __init__(
-        self, scales: ObservationScales, encoder: nn.Module, rssm: RSSM, actor: nn.Module, keys: tuple[Key, Key, Key]
+        self, scales: ObservationScales, encoder: Any, rssm: RSSM, actor: nn.Module, keys: tuple[Key, Key, Key]
     ) -> None:
         super().__init__()
         check_keyed("actor", actor)
         self.scales = scales
-        self.encoder: Any = encoder
+        self.encoder = encoder
         self.rssm = rssm
         self.actor: Any = actor
         self.action_key, self.belief_key, self.init_key = action_key, belief_key, init_key = keys

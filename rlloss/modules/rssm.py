@@ -187,7 +187,8 @@ class RSSM(nn.Module):
             The beliefs, the flattened straight-through samples of ``z``, and the posterior probabilities.
         """
         beliefs: list[Tensor] = []
-        states, posteriors = [], []
+        states: list[Tensor] = []
+        posteriors = []
         inputs = (self.from_embedding(embedding), action, first.unsqueeze(-1), restart)
         for evidence, taken, starts, fresh in zip(*(x.unbind(-2) for x in inputs), strict=True):
             belief = torch.where(starts, fresh, self(beliefs[-1], states[-1], taken)) if beliefs else fresh

@@ -57,7 +57,9 @@ def train(config: Config) -> dict[str, Any]:
     """Train, and return what the run writes to ``summary.json``."""
     with Run("dreamer-v3", config) as run:
         env = run.make_env(config.envs, pixels=Pixels(config.image_size) if config.pixels else None)
-        model, actor, critic = (network.to(run.device) for network in make_networks(config, run.spaces))
+        model, actor, critic = make_networks(config, run.spaces)
+        for network in (model, actor, critic):
+            network.to(run.device)
         loss = rlloss.DreamerV3Loss(
             model,
             actor,
