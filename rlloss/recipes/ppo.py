@@ -46,13 +46,14 @@ class Config(RunConfig):
     may_be_zero = ("gamma", "lmbda", "entropy_coeff")
     presets: ClassVar = {
         "cartpole": {
-            "frames": 16_384,
+            "frames": 24_576,
             "envs": 32,
-            "steps": 32,
+            "steps": 64,
             "epochs": 8,
-            "batch_size": 512,
-            "lr": 3e-3,
-            "gamma": 0.98,
+            "batch_size": 1024,
+            "lr": 1e-2,
+            "lmbda": 0.98,
+            "clip_epsilon": 0.3,
         }
     }
 
