@@ -210,8 +210,8 @@ class TrajectorySVGLoss(_ValueGradientLoss):
     def _unroll(self, ctx: Context, observed: Tensor, starts: Tensor) -> list[Any]:
         """The reproduced states, actions, next states and predicted rewards, and the discounts since each start."""
         model, time = self.model, len(ctx.shape) - 1
-        reads, writes = getattr(self.actor, "in_keys", ()), getattr(self.actor, "out_keys", ())
-        memory: list[Key] = [key for key in reads if under_next(key) in writes]
+        reads: list[Key] = getattr(self.actor, "in_keys", [])
+        memory = [key for key in reads if under_next(key) in getattr(self.actor, "out_keys", ())]
         inputs = ctx.batch.select(*reads, strict=False).split(1, time)
         columns = [x.split(1, time) for x in (model.state(ctx.batch), self._stored_action(ctx), observed, starts)]
         steps: list[tuple[Any, ...]] = []
