@@ -1,0 +1,51 @@
+"""The smallest run of each recipe."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from rlloss.recipes import load_policy
+
+STORED = Path(__file__).parent / "stored"
+
+_OFF_POLICY = "--hidden 4 --random-frames 20 --updates-per-frame 0.25 --batch-size 8"
+_ON_POLICY = "--hidden 4 --envs 2 --steps 10"
+_MODEL = "--hidden 4 --model-hidden 4 --batch-size 8"
+TINY_RUNS = {
+    "sac": _OFF_POLICY,
+    "td3": _OFF_POLICY,
+    "ppo": f"{_ON_POLICY} --epochs 2",
+    "ppo-rnd": f"{_ON_POLICY} --epochs 2 --warmup-frames 20",
+    "ppo-vae": f"{_ON_POLICY} --epochs 2 --warmup-frames 20",
+    "trpo": f"{_ON_POLICY} --critic-steps 2",
+    "acktr": f"{_ON_POLICY} --critic-steps 2",
+    "offline-sac": f"{_MODEL} --frames 10 --model-updates 10 --cloning-updates 10 --pretraining-updates 10 "
+    "--members 2 --elites 2 --rollouts 5 --horizon 2",
+    "svg1": f"{_MODEL} --envs 1 --steps 20 --updates-per-frame 0.1",
+    "soft-svg": f"{_MODEL} --envs 1 --steps 20 --updates-per-frame 0.1",
+    "svg-inf": f"{_MODEL} --envs 1 --steps 20 --replay-updates 1 --actor-updates 1",
+    "dreamer-v3": "--envs 2 --prefill-frames 20 --batch-size 2 --length 3 --horizon 2 --width 4 --belief-size 8 "
+    "--groups 2 --classes 2 --bins 5",
+}
+
+
+def tiny_run(recipe, folder):
+    """The command's arguments. A log for the offline recipe is written beside the run."""
+    flags = f"train {recipe} --env Pendulum-v1 --frames 60 --eval-episodes 1 --no-progress {TINY_RUNS[recipe]}".split()
+    if recipe == "offline-sac":
+        uniform, log = np.random.default_rng(0).uniform, folder.with_name(f"{folder.name}-log.npz")
+        ends = {"terminals": np.zeros(60), "timeouts": np.arange(60) % 10 == 9}
+        np.savez(log, observations=uniform(size=(60, 3)), actions=uniform(size=60), rewards=uniform(size=60), **ends)
+        flags += ["--data", str(log)]
+    return [*flags, "--out", str(folder)]
+
+
+def act(folder):
+    """What the run's saved policy does with one fixed observation."""
+    policy, state = load_policy(folder), TensorDict(observation=torch.tensor([[0.6, 0.8, -1.0]]), batch_size=[1])
+    torch.manual_seed(0)
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        return policy(state.set("is_init", torch.ones(1, 1, dtype=torch.bool)))["action"]

@@ -1,0 +1,70 @@
+"""The public surface, as plain data."""
+
+import dataclasses
+import importlib
+import inspect
+
+from rlloss.recipes.config import RECIPES, recipe_module
+
+PACKAGES = ["", ".functional", ".modules", ".data", ".optim", ".testing", ".plots", ".recipes"]
+
+
+def _default(value):
+    if value is inspect.Parameter.empty:
+        return None
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def signature(fn):
+    """``["name=default", ...]``, with ``*`` before the keyword-only ones."""
+    words = []
+    for parameter in inspect.signature(fn).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
+            words.append("*")
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        default = _default(parameter.default)
+        words += [] if parameter.name == "self" else [stars + parameter.name + (f"={default}" if default else "")]
+    return words
+
+
+def _of_class(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("rlloss")]
+    if any("__init__" in vars(base) for base in ours):
+        yield name, signature(kind.__init__)
+    else:
+        yield name, list(getattr(kind, "_fields", ()))
+    # A context inherits methods from a class that is not exported.
+    members = (dict(vars(ours[1])) if kind.__name__ == "Context" else {}) | dict(vars(kind))
+    for attribute, member in members.items():
+        documented = inspect.isfunction(member) and member.__doc__ and member.__module__.startswith("rlloss")
+        if documented and not attribute.startswith("_"):
+            yield f"{name}.{attribute}", signature(member)
+    if hasattr(kind, "_AcceptedKeys"):
+        yield f"{name} keys", ["*", *(f"{f.name}={f.default!r}" for f in dataclasses.fields(kind._AcceptedKeys))]
+
+
+def surface():
+    """The arguments of each export and of its documented methods, the keys of each loss, and each recipe's flags."""
+    found = {}
+    for package in (importlib.import_module("rlloss" + suffix) for suffix in PACKAGES):
+        for export in package.__all__:
+            name, item = f"{package.__name__}.{export}", getattr(package, export)
+            found |= (
+                dict(_of_class(name, item))
+                if inspect.isclass(item)
+                else {name: signature(item) if callable(item) else []}
+            )
+    for recipe in RECIPES:
+        # A recipe's defaults may be tuned further; its flags and presets stay.
+        config = recipe_module(recipe).Config
+        found[f"rlloss train {recipe}"] = ["*", *(f"{field.name}=..." for field in dataclasses.fields(config))]
+        found[f"rlloss train {recipe} --preset"] = ["*", *(f"{name}=..." for name in config.presets)]
+    return found
+
+
+def breaks(stored, current):
+    """Why a call written against the ``stored`` arguments might fail with the ``current`` ones."""
+    positional = next((i for i, word in enumerate(stored) if word.startswith("*")), len(stored))
+    reasons = ["the positional arguments differ"] if current[:positional] != stored[:positional] else []
+    reasons += [f"{word} is gone or has another default" for word in stored[positional:] if word not in [*current, "*"]]
+    return reasons + [f"{word} is new and required" for word in current if word not in stored and word.isidentifier()]
