@@ -62,5 +62,7 @@ def test_a_captured_update_trains_as_an_eager_one_does_and_follows_a_new_weight(
 @pytest.mark.parametrize("flags", [[], ["--cudagraphs"]], ids=["eager", "captured"])
 @pytest.mark.parametrize("recipe", TINY_RUNS)
 def test_every_recipe_runs(recipe, flags, tmp_path):
+    if flags and recipe == "acktr":
+        pytest.skip("K-FAC reads each layer through hooks, so the recipe refuses capture")
     assert main([*tiny_run(recipe, tmp_path), "--device", "cuda", *flags]) == 0
     assert math.isfinite(read_json(tmp_path / "summary.json")["eval_return_mean"])

@@ -27,15 +27,15 @@ def shape_error(key: Key, found: Any, expected: str) -> ValueError:
 
 
 def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
     if isinstance(a, Frozen) and isinstance(b, Frozen):
         return a.module is b.module
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(_same(x, y) for x, y in zip(a, b, strict=True))
     if isinstance(a, MethodType) and isinstance(b, MethodType):
         return a.__self__ is b.__self__ and a.__func__ is b.__func__
-    if isinstance(a, str | int | float):
-        return type(a) is type(b) and a == b
-    return a is b
+    return isinstance(a, str | int | float) and type(a) is type(b) and a == b
 
 
 class Rows:
@@ -81,7 +81,7 @@ class Rows:
             is_init = as_flag(is_init)
             put(self.batch, "is_init", is_init if restarts is None else is_init | pad_right(restarts, is_init.ndim))
         self._grad_enabled = torch.is_grad_enabled()
-        self._results: list[tuple[Any, Any]] = []
+        self._results: list[tuple[Any, Any, Any]] = []
         self._memo: Memo = []
 
     def _row_flags(self, key: Key, x: Tensor) -> Tensor:
@@ -151,15 +151,16 @@ class Rows:
         ``no_grad`` gets a detached view of a result that keeps its graph, and one inside a ``with frozen(...)``
         block gets a result of its own.
         """
+        function = fn.__func__ if isinstance(fn, MethodType) else fn
         request = (fn, args, frozen_now())
-        for seen, known in self._results:
-            if _same(seen, request):
+        for seen_function, seen, known in self._results:
+            if seen_function is function and _same(seen, request):
                 result = known
                 break
         else:
             with torch.set_grad_enabled(self._grad_enabled):
                 result = fn(*args)
-            self._results.append((request, result))
+            self._results.append((function, request, result))
         if self._grad_enabled and not torch.is_grad_enabled():
             return map_tensors(Tensor.detach, result)
         return result

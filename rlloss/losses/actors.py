@@ -1,8 +1,7 @@
 """Terms that improve a policy: through its critics, or through stored advantages."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -155,14 +154,14 @@ class ClippedSurrogateLoss(AdvantageLoss):
     def terms(self, ctx: Context) -> Terms:
         log_ratio = self.log_ratio(ctx)
         advantage = self.advantage(ctx, log_ratio)
-        epsilon: Any = self.clip_epsilon.to(log_ratio.dtype)
-        # Clip before the exponential: a clipped ratio that overflowed would turn its zero gradient into NaN.
-        gains = advantage >= 0
-        low = torch.where(gains, -math.inf, (-epsilon).log1p())
-        high = torch.where(gains, epsilon.log1p(), math.inf)
-        change = log_ratio.detach().expm1()
+        epsilon, current = self.coefficient("clip_epsilon"), log_ratio.detach()
+        ratio, gains = current.exp(), advantage >= 0
+        bound = torch.where(gains, ratio.clamp(max=1 + epsilon), ratio.clamp(min=1 - epsilon))
+        # Select before the exponential: a clipped ratio that overflowed would turn its zero gradient into NaN.
+        surrogate = torch.where(bound == ratio, log_ratio, bound.log()).exp()
+        change = current.expm1()
         return {
-            "loss_objective": log_ratio.clamp(low, high).exp() * -advantage,
-            "kl": change - log_ratio.detach(),
+            "loss_objective": surrogate * -advantage,
+            "kl": change - current,
             "clip_fraction": (change.abs() > epsilon).to(change.dtype),
         }

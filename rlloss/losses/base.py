@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torchrl.objectives import LossModule
 
 from rlloss.estimators.base import training_modes
@@ -139,6 +140,10 @@ class Loss(Tunable, LossModule, metaclass=_Meta):
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
         output = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
+        if DistributedDataParallel._active_ddp_module is not None and torch.is_grad_enabled():
+            # DDP waits for a gradient for each parameter, and a term may use only some layers of a network it trains.
+            first = objectives(output)[0]
+            output[first] = output[first] + sum(p.flatten()[:0].sum() for p in self._awaited_parameters())
         if error is not None and not tensordict.is_locked:
             tensordict.set(self._tensor_keys.priority, ctx.restore(select(priority(ctx, error), ctx.mask)))
         return TensorDict(output, tensordict.batch_size if ctx.reduction == "none" else ())
@@ -176,15 +181,18 @@ class Loss(Tunable, LossModule, metaclass=_Meta):
         modules = [module for route in self.trains().values() for module in route]
         return list(dict.fromkeys(p for module in modules for p in module.parameters() if p.requires_grad))
 
+    def _awaited_parameters(self) -> list[nn.Parameter]:
+        try:
+            return self.trained_parameters()
+        except NotImplementedError:
+            return [p for p in self.parameters() if p.requires_grad]
+
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         """DistributedDataParallel would wait for the gradients of networks that are only read, such as a behaviour."""
-        try:
-            trained = set(self.trained_parameters())
-        except NotImplementedError:
-            return []
+        awaited = set(self._awaited_parameters())
         return [
-            name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad and p not in trained
+            name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad and p not in awaited
         ]
 
     def _target_pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -232,7 +240,8 @@ class Loss(Tunable, LossModule, metaclass=_Meta):
 
 def priority(ctx: Context, error: Tensor) -> Tensor:
     """The largest absolute error of each row."""
-    return per_row(ctx, widen(error.detach()).abs()).amax(-1)
+    error = widen(error.detach()).abs()
+    return error.reshape(ctx.shape) if error.numel() == ctx.shape.numel() else per_row(ctx, error).amax(-1)
 
 
 def objectives(terms: Iterable[Any]) -> list[str]:

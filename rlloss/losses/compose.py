@@ -53,7 +53,9 @@ class Weights(Tunable):
     def scale(self, name: str, term: Tensor | Masked) -> Tensor | Masked:
         if isinstance(term, Masked):
             return Masked(self.scale(name, term.value), term.mask)  # type: ignore[arg-type]
-        weight: Any = self._buffers[name]
+        weight = self.coefficient(name)
+        if not isinstance(weight, Tensor):
+            return term if weight == 1 else term * weight
         return term * (weight if term.ndim else weight.to(term.dtype))
 
 

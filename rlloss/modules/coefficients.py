@@ -57,6 +57,11 @@ class Tunable(nn.Module):
         """Whether a coefficient is in use, known without waiting for the device."""
         return self._nonzero[name]
 
+    def coefficient(self, name: str) -> Tensor | float:
+        """A coefficient as a plain number where reading it is free and no graph could bake it in."""
+        value: Any = self._buffers[name]
+        return value.item() if not torch.compiler.is_compiling() and type(value) is Tensor and value.is_cpu else value
+
     def _assign(self, name: str, value: float) -> None:
         number = check_range(name, value, *self._ranges[name])
         self._buffers[name].fill_(number)  # type: ignore[union-attr]

@@ -51,6 +51,7 @@ class Config(RunConfig):
             "steps": 64,
             "epochs": 8,
             "batch_size": 1024,
+            "hidden": (32, 32),
             "lr": 1e-2,
             "lmbda": 0.98,
             "clip_epsilon": 0.3,

@@ -15,7 +15,7 @@ TARGETS = {
 }
 
 
-def compare(title, contenders, device, targets=None, rounds=15):
+def compare(title, contenders, device, targets=None, rounds=41):
     updates.check_same_objective(contenders)
     steps = {name: update for name, (_, update) in contenders.items()}
     times = race(steps, device, rounds=rounds)

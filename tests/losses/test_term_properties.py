@@ -107,7 +107,7 @@ def test_alpha_rises_while_the_entropy_is_below_its_target(target_entropy):
     assert (alpha.log_alpha.grad < 0) == (target_entropy > 0)
 
 
-@pytest.mark.parametrize(("kind", "reverse"), itertools.product(["gaussian", "categorical"], [False, True]))
+@pytest.mark.parametrize(("kind", "reverse"), list(itertools.product(["gaussian", "categorical"], [False, True])))
 def test_the_behavior_policy_comes_first_in_the_divergence(kind, reverse):
     def make():
         if kind == "categorical":
