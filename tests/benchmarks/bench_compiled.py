@@ -18,7 +18,7 @@ ALGORITHMS, NAMES, SIZE = ("sac", "ppo"), ("TorchRL", "rlloss"), 64
 
 def build(algorithm, device, compiled):
     # Eager's generator inside the compiled code, so that the contenders' numbers can be compared.
-    wrap = partial(torch.compile, options={"fallback_random": True}) if compiled else lambda loss: loss
+    wrap = partial(torch.compile, fullgraph=True, options={"fallback_random": True}) if compiled else lambda loss: loss
     torch.manual_seed(0)
     with torch.device(device):
         return getattr(updates, algorithm)(SIZE, SIZE, wrap=wrap)
