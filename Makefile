@@ -27,7 +27,7 @@ test: lint
 	$(BIN)/pytest -n 2
 
 docs: .venv/dev.stamp
-	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m tests.benchmarks

@@ -1,3 +1,4 @@
+import inspect
 import shutil
 from pathlib import Path
 
@@ -19,9 +20,22 @@ nb_execution_mode = "off"  # The notebooks are stored as run.
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
+autodoc_default_options = {"exclude-members": "default_keys, named_parameters"}
 napoleon_use_ivar = True
 
 # Sphinx reads only below its own folder.
 here = Path(__file__).parent
 shutil.rmtree(here / "tutorials", ignore_errors=True)
 shutil.copytree(here.parent / "tutorials", here / "tutorials", ignore=shutil.ignore_patterns(".*", "runs"))
+
+
+def constructor_signature(app, what, name, obj, options, signature, returns):
+    """TensorDict's modules define __new__(*args, **kwargs), which would hide the arguments of __init__."""
+    if what == "class" and inspect.isfunction(obj.__init__):
+        parameters = list(inspect.signature(obj.__init__).parameters.values())[1:]
+        return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])), None
+    return None
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", constructor_signature)
