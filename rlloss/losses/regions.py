@@ -37,7 +37,8 @@ class Region:
         self._random = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
         self._constants: list[Tensor] = []
         self.ctx, self.objective, self.now = self._evaluate(batch, self._record)
-        self.old = map_tensors(Tensor.detach, self.now)
+        # A copy: the distribution may hold a parameter, which the line search overwrites in place.
+        self.old = map_tensors(lambda x: x.detach().clone(), self.now)
 
     def output(self, ctx: Context) -> Any:
         """What stands for the network's output distribution in the two methods below."""

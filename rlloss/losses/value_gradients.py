@@ -211,7 +211,7 @@ class TrajectorySVGLoss(_ValueGradientLoss):
         """The reproduced states, actions, next states and predicted rewards, and the discounts since each start."""
         model, time = self.model, len(ctx.shape) - 1
         reads: list[Key] = getattr(self.actor, "in_keys", [])
-        memory = [key for key in reads if under_next(key) in getattr(self.actor, "out_keys", ())]
+        memory: list[Key] = [key for key in reads if under_next(key) in getattr(self.actor, "out_keys", ())]
         inputs = ctx.batch.select(*reads, strict=False).split(1, time)
         columns = [x.split(1, time) for x in (model.state(ctx.batch), self._stored_action(ctx), observed, starts)]
         steps: list[tuple[Any, ...]] = []
@@ -220,7 +220,7 @@ class TrajectorySVGLoss(_ValueGradientLoss):
             state = torch.where(start, stored_state, next_state)
             discount = torch.where(start, 1.0, discount * self.gamma)
             before, td = td, scratch(row, model.entries(state))
-            for key in memory if before is not None else []:
+            for key in memory if before is not None else ():
                 carried, stored = fetch(before, under_next(key)), fetch(row, key)
                 restart = start.reshape(*row.batch_size, *(1,) * (carried.ndim - row.ndim))
                 put(td, key, torch.where(restart, 0.0 if stored is None else stored, carried))
