@@ -220,7 +220,8 @@ class TrajectorySVGLoss(_ValueGradientLoss):
             state = torch.where(start, stored_state, next_state)
             discount = torch.where(start, 1.0, discount * self.gamma)
             before, td = td, scratch(row, model.entries(state))
-            for key in memory if before is not None else ():
+            carried_keys: list[Key] = [] if before is None else memory
+            for key in carried_keys:
                 carried, stored = fetch(before, under_next(key)), fetch(row, key)
                 restart = start.reshape(*row.batch_size, *(1,) * (carried.ndim - row.ndim))
                 put(td, key, torch.where(restart, 0.0 if stored is None else stored, carried))
