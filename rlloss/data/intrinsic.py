@@ -12,7 +12,7 @@ from rlloss.functional.scan import discounted_scan
 from rlloss.functional.statistics import both, select
 from rlloss.modules.calls import scratch
 from rlloss.modules.coefficients import Tunable
-from rlloss.modules.keys import Key, Keys, accepted, check_accepted, rename, under_next
+from rlloss.modules.keys import Key, Keys, rename, under_next
 from rlloss.modules.moments import RunningMoments
 
 
@@ -52,7 +52,6 @@ class IntrinsicReward(Tunable):
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename the entry that is written under ``"next"``. ``None`` restores the default."""
-        check_accepted(type(self).__name__, keys, accepted(self))
         rename(self, keys)
 
     def reset(self) -> None:

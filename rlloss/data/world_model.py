@@ -15,7 +15,7 @@ from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import pad_right
 from rlloss.modules.calls import call, check_keyed, fetch
 from rlloss.modules.dreamer_networks import LATENT, ScalarHead, check_scalar_head
-from rlloss.modules.keys import Key, Keys, accepted, check_accepted, rename, under_next, unique
+from rlloss.modules.keys import Key, Keys, rename, under_next, unique
 from rlloss.modules.latent_policy import LatentPolicy
 from rlloss.modules.moments import RunningMoments
 from rlloss.modules.observations import ObservationScales, embed
@@ -126,7 +126,6 @@ class WorldModel(nn.Module):
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename entries, as in ``set_keys(action="torque")``. ``None`` restores a default."""
-        check_accepted(type(self).__name__, keys, accepted(self))
         rename(self, keys)
 
     @property

@@ -19,7 +19,7 @@ from rlloss.functional.shapes import as_flag
 from rlloss.functional.statistics import select
 from rlloss.modules.calls import call, check_keyed, scratch
 from rlloss.modules.coefficients import Tunable
-from rlloss.modules.keys import Key, Keys, accepted, check_accepted, rename, under_next, unique
+from rlloss.modules.keys import Key, Keys, rename, under_next, unique
 
 
 @contextmanager
@@ -74,7 +74,6 @@ class Estimator(Tunable, ValueEstimatorBase):
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename entries, as in ``set_keys(reward=("agents", "reward"))``. ``None`` restores a default."""
-        check_accepted(type(self).__name__, keys, accepted(self))
         rename(self, keys)
 
     def _next_keys(self) -> list[Key]:

@@ -15,7 +15,7 @@ from rlloss.losses.context import Context
 from rlloss.losses.reduction import Reduction, Terms
 from rlloss.modules.calls import check_keyed, scratch
 from rlloss.modules.coefficients import Tunable
-from rlloss.modules.keys import Key, Keys, accepted, check_accepted, rename, under_next, unique
+from rlloss.modules.keys import Key, Keys, rename, under_next, unique
 from rlloss.modules.policies import check_stochastic, stored_action_keys
 from rlloss.modules.scoring import closed_form_kl, draw, log_prob, map_tensors
 from rlloss.modules.snapshots import Snapshot
@@ -48,7 +48,6 @@ class ImportanceRatio(Tunable):
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename ``action`` or ``sample_log_prob``. ``None`` restores a default."""
-        check_accepted(type(self).__name__, keys, accepted(self))
         rename(self, keys)
 
     @property

@@ -30,7 +30,8 @@ def missing_key(key: Key, td: TensorDictBase, advice: str = "") -> MissingKeyErr
 
 
 def rename(holder: Any, names: Keys) -> None:
-    """Set the ``tensor_keys`` of ``holder``; ``None`` restores a default."""
+    """Set the ``tensor_keys`` of ``holder``, and refuse a name that it lacks. ``None`` restores a default."""
+    check_accepted(type(holder).__name__, names, accepted(holder))
     for name, key in names.items():
         if key is None:
             key = getattr(holder._AcceptedKeys(), name)
