@@ -1,5 +1,6 @@
-"""Matrix products for compiled graphs on AMD processors, where PyTorch's own take over twice as long."""
+"""Matrix products for compiled graphs. PyTorch's take twice as long if they are small, or the processor is AMD's."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +12,13 @@ from torch import Tensor
 
 
 def needs_own_products() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.get_num_threads() == 1
+
+
+def longest_side() -> float:
+    """The largest dimension of a product at which the kernel is the faster."""
     name = str(torch.cpu.get_capabilities().get("cpu_name")) if hasattr(torch.cpu, "get_capabilities") else ""
-    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return "AMD" in name and has_vectors and torch.get_num_threads() == 1
+    return math.inf if "AMD" in name else 127
 
 
 @cache
@@ -28,8 +33,8 @@ def _kernel() -> Any:
 class Products:
     """Stands in for the functions that Inductor's code calls, and leaves to PyTorch what the kernel cannot take."""
 
-    def __init__(self, usual: Any) -> None:
-        self._usual, self._kernel = usual, _kernel()
+    def __init__(self, usual: Any, longest: float = math.inf) -> None:
+        self._usual, self._longest, self._kernel = usual, longest, _kernel()
         self._plans: dict[Any, tuple[int, ...]] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -42,7 +47,7 @@ class Products:
         layout = (a.shape, a.stride(), b.shape, b.stride(), out.stride(), out.dtype, out.is_cpu)
         key = layout if bias is None else (layout, bias.shape, bias.stride())
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = _plan(bias, a, b, out)
+            plan = self._plans[key] = _plan(bias, a, b, out) if max(*a.shape[-2:], b.shape[-1]) <= self._longest else ()
         if plan:
             self._kernel(a, b, out if bias is None else bias, out, *plan)
         return bool(plan)
@@ -74,7 +79,7 @@ def own_products() -> Iterator[None]:
     from torch._inductor import select_algorithm
 
     usual = select_algorithm.extern_kernels
-    select_algorithm.extern_kernels = Products(usual) if needs_own_products() else usual  # type: ignore[assignment]
+    select_algorithm.extern_kernels = Products(usual, longest_side()) if needs_own_products() else usual  # type: ignore[assignment]
     try:
         yield
     finally:
