@@ -95,7 +95,8 @@ class Context(Rows):
 
     def read_by(self, owner: nn.Module, mask_key: Key | None) -> Self:
         """Prepare the batch for the networks of ``owner``, and warn of a mask that it would overlook."""
-        note_capture(owner)
+        if self._accelerator is not None:
+            note_capture(owner)
         if self.shape and self.shape.numel() and self.get("is_init") is not None and (networks := _recurrent(owner)):
             self.memory = unique(key for network in networks for key in memory_keys(network))
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]

@@ -15,6 +15,7 @@ from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, p
 from rlloss.networks.targets import follow
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
+from rlloss.plumbing.entries import new_batch, put, scratch
 from rlloss.plumbing.freezing import keeping_statistics
 from rlloss.plumbing.keys import Key, Keys, accepted, unique
 from rlloss.plumbing.modes import training_modes
@@ -127,13 +128,16 @@ class Loss(AdaptedLoss):
         ctx.forget()
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
-        output = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
+        output: dict[Any, Tensor] = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
         self._satisfy_ddp(output)
         if error is not None:
             ctx.write(self.tensor_keys.priority, priority(ctx, error))
         for key, x in () if tensordict.is_locked else ctx.written.items():
-            tensordict.set(key, x)
-        return TensorDict(output, tensordict.batch_size if ctx.reduction == "none" else ())
+            if x.shape == tensordict.batch_size:
+                put(tensordict, key, x)
+            else:
+                tensordict.set(key, x)
+        return scratch(new_batch({}, tensordict.batch_size if ctx.reduction == "none" else torch.Size()), output)
 
     def diagnostics(self, batch: TensorDictBase) -> TensorDict:
         """The means of all terms, and the further metrics of :meth:`diagnose`, as detached scalars.

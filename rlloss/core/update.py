@@ -104,20 +104,20 @@ class Update:
         """The outputs of the loss, and each parameter's averaged and clipped gradient."""
         groups = self._groups()
         parameters = [p for group in groups.values() for p in group]
+        for parameter in parameters:
+            parameter.grad = None
         with torch.enable_grad():
             output = self.loss(batch)
             objective = total(output)
         if objective.ndim:
             raise ValueError("An update needs one number to minimise, and the loss has reduction='none'.")
-        for parameter in parameters:
-            parameter.grad = None
         if objective.requires_grad:
             objective.backward()
         reached = [p for p in parameters if p.grad is not None]
         if not reached:
             raise ValueError(f"{type(self.loss).__name__} reaches none of the optimiser's parameters.")
         average_gradients(reached)
-        results = {name: x.detach() for name, x in output.items()}
+        results = {name: x.detach() if x.requires_grad else x for name, x in output.items()}
         for (name, group), limit in zip(groups.items(), limits, strict=False):
             if gradients := [p.grad for p in group if p.grad is not None]:
                 results["gradient_norm" if list(groups) == ["0"] else f"gradient_norm/{name}"] = clip_(gradients, limit)

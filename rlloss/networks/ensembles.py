@@ -10,15 +10,12 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlloss.functional.shapes import pad_right
-from rlloss.networks.perceptrons import run_together
 from rlloss.plumbing.calls import Memo, call, check_keyed
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.keys import Key, unique
+from rlloss.plumbing.perceptrons import run_perceptrons
 from rlloss.plumbing.torch_internals import tracing, unobserved
-
-# With fewer members, copying their weights together costs more than it saves.
-FEWEST_TOGETHER = 4
 
 
 class Ensemble(TensorDictModuleBase):
@@ -51,11 +48,13 @@ class Ensemble(TensorDictModuleBase):
             if self.out_keys[0] not in member.out_keys:
                 raise ValueError(f"Member {position} writes {member.out_keys}, not {self.out_keys[0]!r}.")
 
+    def _side_by_side(self) -> list[nn.Module]:
+        """The members, if a call does nothing but join their outputs."""
+        return list(self.members) if type(self) is Ensemble and unobserved(self) else []
+
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         key = self.out_keys[0]
-        members = list(self.members)
-        together = len(members) >= FEWEST_TOGETHER and not torch.compiler.is_compiling()
-        if together and (columns := run_together(members, td)) is not None:
+        if (columns := run_perceptrons(list(self.members), td)) is not None:
             put(td, key, columns)
             return td
         memo: Memo = []

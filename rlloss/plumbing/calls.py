@@ -16,8 +16,11 @@ from torchrl.modules import QValueActor, set_recurrent_mode
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.freezing import Frozen, keeping_statistics, while_frozen
 from rlloss.plumbing.keys import Key, MissingKeyError, missing_key, under_next
+from rlloss.plumbing.perceptrons import run_perceptrons
 from rlloss.plumbing.protocols import KeyedModule
+from rlloss.plumbing.stand_ins import original
 from rlloss.plumbing.torch_internals import tracing, unobserved, version_of
+from rlloss.plumbing.torchrl_internals import is_plain_module, is_plain_sequence
 
 # The networks that have run, with their inputs and outputs: a trunk that two heads share runs once.
 Memo: TypeAlias = list[tuple[nn.Module, list[Any], Any]]
@@ -26,22 +29,6 @@ EARLIER = "rlloss_earlier"
 
 # The networks that changed no input in place, each with the training modes in which that was seen.
 _harmless: WeakKeyDictionary[nn.Module, set[bool]] = WeakKeyDictionary()
-
-
-def is_plain_module(module: Any) -> bool:
-    kind = type(module)
-    return (
-        kind.forward is TensorDictModule.forward
-        and kind._call_module is TensorDictModule._call_module
-        and module.inplace is True
-        and module._kwargs is None
-        and module.method is None
-        and not (module.method_kwargs or module._get_kwargs)
-    )
-
-
-def is_plain_sequence(module: Any) -> bool:
-    return not (module.partial_tolerant or module._select_before_return) and module.inplace in (None, True)
 
 
 def split_actor(actor: Any) -> tuple[list[Any], Any] | None:
@@ -56,7 +43,8 @@ def split_actor(actor: Any) -> tuple[list[Any], Any] | None:
         and is_plain_sequence(actor)
     ):
         return None
-    return list(actor._module_iter())[:-1], actor._last_module
+    *networks, head = actor._module_iter()
+    return networks, head
 
 
 def without_choice(network: Any) -> Any:
@@ -73,12 +61,12 @@ def _can_watch(network: Any) -> bool:
 
 def _copies_inputs(network: Any) -> bool:
     # A recording must not depend on what earlier calls have shown, and a compiler drops needless copies.
-    return not _can_watch(network) or tracing() or network.training not in _harmless.get(network, ())
+    return not _can_watch(network) or tracing() or network.training not in _harmless.get(original(network), ())
 
 
 def _note_changes(network: Any, copies: Iterable[Any]) -> None:
     if _can_watch(network) and not any(map(version_of, copies)):
-        _harmless.setdefault(network, set()).add(network.training)
+        _harmless.setdefault(original(network), set()).add(network.training)
 
 
 def run_network(network: Any, inputs: list[Tensor], keys: Sequence[Key] = ()) -> Any:
@@ -152,10 +140,18 @@ def _write(module: Any, td: TensorDictBase, outputs: Any) -> TensorDictBase:
     return td
 
 
+def _call_frozen(view: Frozen, td: TensorDictBase) -> TensorDictBase:
+    network: Any = view.module
+    members = network._side_by_side() if hasattr(type(network), "_side_by_side") else [network]
+    if view.parameters_too and (x := run_perceptrons(members, td, frozen=True)) is not None:
+        return _write(network, td, x)
+    return while_frozen(view, lambda module: call(module, td))
+
+
 def call(module: Any, td: TensorDictBase, memo: Memo | None = None) -> TensorDictBase:
     """``module(td)``, which may write into ``td``."""
     if isinstance(module, Frozen):
-        return while_frozen(module, lambda network: call(network, td))
+        return _call_frozen(module, td)
     if isinstance(td, TensorDictBase):
         resume_memory(module, td)
     if isinstance(module, TensorDictModule) and isinstance(td, TensorDictBase) and unobserved(module):

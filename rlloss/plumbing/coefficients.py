@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlloss.plumbing.devices import capturing, device_of
+from rlloss.plumbing.stand_ins import original
 from rlloss.plumbing.torch_internals import tracing
 
 # The modules that a CUDA graph has recorded, each with the coefficients that it left out for being zero.
@@ -90,8 +91,8 @@ class Tunable(nn.Module):
 
     def is_nonzero(self, name: str) -> bool:
         """Whether a coefficient is in use, known without waiting for the device."""
-        if not self._nonzero[name] and capturing():
-            _captured.setdefault(vars(self).get("_twin_of", self), set()).add(name)
+        if not (self._nonzero[name] or self._buffers[name].is_cpu) and capturing():  # type: ignore[union-attr]
+            _captured.setdefault(original(self), set()).add(name)
         return self._nonzero[name]
 
     def coefficient(self, name: str) -> Tensor | float:

@@ -32,12 +32,17 @@ def can_twin(modules: list[nn.Module]) -> bool:
     return all(_reads_only_its_slots(type(module)) and unobserved(module) for module in modules)
 
 
+def original(module: nn.Module) -> nn.Module:
+    """The module that ``module`` is a twin of, or itself."""
+    return vars(module).get("_twin_of", module)
+
+
 def twin(modules: list[nn.Module], stand_ins: StandIns, **attributes: Any) -> Any:
     """A shallow copy of the first module that holds the stand-ins. It costs nothing for each operator."""
     twins = {module: object.__new__(type(module)) for module in modules}
     for module, copy in twins.items():
         state = vars(copy)
-        state.update(vars(module), _twin_of=vars(module).get("_twin_of", module), **attributes)
+        state.update(vars(module), _twin_of=original(module), **attributes)
         for slots, others in (("_parameters", stand_ins), ("_buffers", stand_ins), ("_modules", twins)):
             if state[slots]:
                 state[slots] = {name: others.get(x, x) for name, x in state[slots].items()}

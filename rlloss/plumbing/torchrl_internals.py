@@ -1,7 +1,8 @@
-"""TorchRL's base classes, and the private parts of its losses and buffers that rlloss reads."""
+"""TorchRL's base classes, and the private parts of its losses, modules and buffers that rlloss reads."""
 
 from typing import TYPE_CHECKING, Any
 
+from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
@@ -61,3 +62,20 @@ def declared_in_keys(module: nn.Module) -> list[Any]:
 def has_sparse_mask(dist: Any) -> bool:
     """Whether a ``MaskedCategorical`` lists its legal actions, so that its logits are not by action."""
     return getattr(dist, "_sparse_mask", False)
+
+
+def is_plain_module(module: Any) -> bool:
+    """Whether a ``TensorDictModule`` only passes its ``in_keys`` to its network, and stores the results."""
+    kind = type(module)
+    return (
+        kind.forward is TensorDictModule.forward
+        and kind._call_module is TensorDictModule._call_module
+        and module.inplace is True
+        and module._kwargs is None
+        and module.method is None
+        and not (module.method_kwargs or module._get_kwargs)
+    )
+
+
+def is_plain_sequence(module: Any) -> bool:
+    return not (module.partial_tolerant or module._select_before_return) and module.inplace in (None, True)
