@@ -23,6 +23,16 @@ class StepRule(NamedTuple):
     step: Callable[[Mapping[str, Any], list[Tensor], list[Tensor], list[Tensor], list[Any]], None]
 
 
+def _joined(scalars: list[Tensor]) -> Tensor:
+    """``torch.stack``, for which compiled code on a CPU would make a tensor for each element at every call."""
+    if len(scalars) > 32 or not scalars[0].is_cpu:
+        return torch.stack(scalars)
+    positions, joined = torch.arange(len(scalars), device="cpu"), scalars[0].expand(len(scalars))
+    for position, scalar in enumerate(scalars[1:], 1):
+        joined = torch.where(positions == position, scalar, joined)
+    return joined
+
+
 def _adam(
     group: Mapping[str, Any],
     numbers: list[Tensor],
@@ -31,13 +41,13 @@ def _adam(
     states: list[Any],
 ) -> None:
     lr, beta1, beta2, eps, decay = numbers
-    counts = torch.stack([state["step"] for state in states]).to(lr.dtype) + 1
-    rates, scales = lr / -(counts * beta1.log()).expm1(), (-(counts * beta2.log()).expm1()).rsqrt()
-    factors = computed_once(
-        torch.cat([torch.stack([1 - beta1, 1 - beta2, eps, decay, 1 - lr * decay]), rates, scales]), parameters[0].dtype
+    counts, dtype = _joined([state["step"] for state in states]).to(lr.dtype) + 1, parameters[0].dtype
+    rates = computed_once(lr / -(counts * beta1.log()).expm1(), dtype)
+    scales = computed_once((-(counts * beta2.log()).expm1()).rsqrt(), dtype)
+    first, second, eps, decay, shrink = computed_once(
+        _joined([1 - beta1, 1 - beta2, eps, decay, 1 - lr * decay]), dtype
     )
-    first, second, eps, decay, shrink = factors[:5]
-    for p, gradient, state, rate, scale in zip(parameters, gradients, states, *factors[5:].chunk(2), strict=True):
+    for p, gradient, state, rate, scale in zip(parameters, gradients, states, rates, scales, strict=True):
         gradient = -gradient if group["maximize"] else gradient
         if group["weight_decay"] and group["decoupled_weight_decay"]:
             p.mul_(shrink)

@@ -49,8 +49,15 @@ def scratch(td: TensorDictBase, entries: Mapping[Key, Any] | None = None) -> Ten
     return copy
 
 
+def _fits(value: Any, td: TensorDict) -> bool:
+    if type(value) is TensorDict and not torch.compiler.is_compiling():
+        is_unnamed = not (td._has_names() or value._has_names())
+        return is_unnamed and value.batch_size == td.batch_size and td.device in (None, value.device)
+    return isinstance(value, Tensor)
+
+
 def put(td: TensorDictBase, key: Key, value: Any) -> None:
-    if type(td) is TensorDict and isinstance(key, str) and isinstance(value, Tensor) and not td._is_locked:
+    if type(td) is TensorDict and isinstance(key, str) and not td._is_locked and _fits(value, td):
         td._tensordict[key] = value
     else:
         td.set(key, value)

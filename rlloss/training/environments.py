@@ -139,7 +139,7 @@ class GymBatch(EnvBase):
             return ((actions.argmax(-1) if actions.ndim > 1 else actions) + space.start).tolist()
         if not np.isfinite(actions).all():
             raise RunError("The policy gave a non-finite action.")
-        actions = actions.reshape(-1, *space.shape).clip(space.low, space.high)
+        actions = np.minimum(np.maximum(actions.reshape(-1, *space.shape), space.low), space.high)
         return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -156,12 +156,12 @@ class GymBatch(EnvBase):
         for i, result in self._results(self._stepper.step, self._actions(tensordict), self.paused):
             observation, reward[i : i + 1], terminated[i : i + 1], truncated[i : i + 1], info = result
             self._observe(i, observation, info)
-        self._steps += 1
+        self._steps[:] += 1
         self._check(reward, terminated)
         self._earned[:] += reward
-        if np.logical_or(terminated, truncated, out=self.ended).any():
+        if ends := np.count_nonzero(np.logical_or(terminated, truncated, out=self.ended)):
             self.returns.extend(self._earned[self.ended].tolist())
-        following = self._state(is_init if self.ended.any() else None, terminated, truncated)
+        following = self._state(is_init if ends else None, terminated, truncated)
         reward = np.sign(reward) if self._clip_rewards else reward
         put(following, "reward", self._tensor(reward.astype(np.float32)[:, None]))
         return following
@@ -172,13 +172,13 @@ class GymBatch(EnvBase):
         # A recurrent policy leaves its new state under "next".
         carried = dict(written.items()) if (written := fetch(tensordict, "next")) is not None else {}
         carried = {key: value for key, value in carried.items() if fetch(following, key) is None}
-        state = self._restart(self.ended) if self.ended.any() else following
+        state = self._restart(self.ended) if np.count_nonzero(self.ended) else following
         entries = {**dict(tensordict.items()), **carried, **dict(state.items())}
         for key in ("action", "next", "reward"):
             entries.pop(key, None)
         if "collector" in entries:
             entries["collector"] = entries["collector"].copy()
-        start = new_batch(entries, self.batch_size, self.device)
+        start = new_batch(entries, following.batch_size, following.device)
         for key, value in carried.items():
             put(following, key, value)
         put(tensordict, "next", following)

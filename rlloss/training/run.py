@@ -239,6 +239,7 @@ class Run(Builder):
         env.set_seed(self.seed(1))
         torch.manual_seed(self.seed(0))
         warm_up = size * -(-max(0, random_frames - self.frames) // (size * count))
+        on_cpu = self.device.type == "cpu" and env.device == self.device
         collector = Collector(
             env,
             CompiledPolicy(policy) if self.config.compile and hasattr(policy, "in_keys") else policy,
@@ -248,6 +249,7 @@ class Run(Builder):
             trust_policy=True,
             auto_register_policy_transforms=False,
             use_buffers=False,
+            **dict.fromkeys(["policy_device", "env_device"], "cpu" if on_cpu else None),  # Or each step is copied.
             track_traj_ids=False,  # Numbering a whole batch at once is much quicker.
         )
         self._exits.callback(collector.shutdown, close_env=False)

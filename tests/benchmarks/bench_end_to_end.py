@@ -1,25 +1,27 @@
 """Whole runs on HalfCheetah-v5 beside SBX (JAX) and Stable-Baselines3, at equal settings and on one core.
 
-Each contender runs in a process of its own, with an empty compiler cache. The environment takes the time, so all are
-measured alike. SBX is left out unless it is installed: pip install sbx-rl.
+Each contender runs in a process of its own, with an empty compiler cache. They start one after the other, and then take
+turns. The environment takes the time, so all are measured alike.
+SBX is left out unless it is installed: pip install sbx-rl.
 RLLOSS_ROWS picks rows by a part of their name.
 """
 
 import importlib.util
-import json
+import itertools
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from subprocess import PIPE, Popen
 
-WARMUP = 200
-# For each row: the settings, the frame at which timing starts, and the frames that are timed.
+WARMUP, TURNS = 200, 9
+# For each row: the settings, the frame at which timing starts, and the frames of a turn.
 ROWS = {
-    "SAC 64": ({"size": 64, "steps": 20}, 800, 6000),
-    "SAC 64, an update after every step": ({"size": 64, "steps": 1}, 800, 3000),
-    "SAC 256": ({"size": 256, "steps": 20}, 800, 1400),
-    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 8192, 40_960),
+    "SAC 64": ({"size": 64, "steps": 20}, 800, 600),
+    "SAC 64, an update after every step": ({"size": 64, "steps": 1}, 800, 300),
+    "SAC 256": ({"size": 256, "steps": 20}, 800, 140),
+    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 8192, 4096),
 }
 NAMES = ["SBX", "Stable-Baselines3", "rlloss", "rlloss --compile", "rlloss --compile, warm cache"]
 
@@ -27,17 +29,15 @@ NAMES = ["SBX", "Stable-Baselines3", "rlloss", "rlloss --compile", "rlloss --com
 def register_timed_environment(first, frames):
     import gymnasium
 
-    began, marks, count = time.perf_counter(), [], [0]
+    began, count = [time.perf_counter()], itertools.count(-first)
 
     class Timed(gymnasium.Wrapper):
         def step(self, action):
-            count[0] += 1
-            if count[0] in (first + 1, first + frames + 1):
-                marks.append(time.perf_counter())
-            if len(marks) == 2:
-                rate = frames / (marks[1] - marks[0])
-                print(json.dumps({"rate": rate, "start": marks[0] - began - (first - WARMUP) / rate}), flush=True)
-                os._exit(0)
+            if (frame := next(count)) >= 0 and frame % frames == 0:
+                print("seconds", time.perf_counter() - began[0], flush=True)
+                if not sys.stdin.readline():
+                    os._exit(0)
+                began[0] = time.perf_counter()
             return super().step(action)
 
     gymnasium.register("Timed-v0", lambda **_: Timed(gymnasium.make("HalfCheetah-v5")), disable_env_checker=True)
@@ -74,27 +74,42 @@ def theirs(library, settings, device):
     model.learn(1_000_000)
 
 
-def measure(row, name, device, cache):
-    env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        [sys.executable, "-m", __name__, row, name, device], env=env, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-2000:]
-    return json.loads(result.stdout.splitlines()[-1])
+def seconds_of(process):
+    """How long the process took to reach its next pause."""
+    return next(float(line.split()[1]) for line in process.stdout if line.startswith("seconds "))
+
+
+def measure(row, names, device):
+    """Each contender's seconds until timing starts, and those of its turns."""
+    processes, starts, times = {}, {}, {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as cache, ExitStack() as exits:
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "OMP_NUM_THREADS": "1"}
+        for name in names:
+            command = [sys.executable, "-m", __name__, row, name, device]
+            processes[name] = exits.enter_context(Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True))
+            starts[name] = seconds_of(processes[name])
+        for _, (name, process) in itertools.product(range(TURNS), processes.items()):
+            print(file=process.stdin, flush=True)
+            times[name].append(seconds_of(process))
+    return starts, times
 
 
 def run(device):
+    from tests.benchmarks.harness import speedup  # It imports torch, which would count in a contender's start.
+
     names = NAMES if importlib.util.find_spec("sbx") else NAMES[1:]
     for row in (row for row in ROWS if os.environ.get("RLLOSS_ROWS", "") in row):
+        (_, first, frames), (starts, times) = ROWS[row], measure(row, names, device)
+        cost = {name: sum(times[name]) / (TURNS * frames) for name in names}
+        starts = {name: starts[name] - (first - WARMUP) * cost[name] for name in names}
         print(f"\n{row}: frames per second, as a multiple of {names[0]}'s, and seconds to start")
-        with tempfile.TemporaryDirectory() as cache:
-            found = {name: measure(row, name, device, cache) for name in names}
-        eager = found["rlloss"]
-        for name, each in found.items():
-            rate, start = each["rate"], each["start"]
-            line = f"  {name:<30}{rate:>8.0f} {rate / found[names[0]]['rate']:>6.2f}x {start:>6.0f} s"
+        for name in names:
+            line = f"  {name:<30}{1 / cost[name]:>8.0f} " + "{:>6.2f}x [{:.2f}, {:.2f}]".format(
+                *speedup(times, name, names[0])
+            )
+            line += f" {starts[name]:>6.0f} s"
             if "compile" in name:
-                line += f"  pays after {(start - eager['start']) / (1 / eager['rate'] - 1 / rate):,.0f} frames"
+                line += f"  pays after {(starts[name] - starts['rlloss']) / (cost['rlloss'] - cost[name]):,.0f} frames"
             print(line, flush=True)
 
 
