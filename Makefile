@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lint test docs bench mutants scores notebooks gpu package
+.PHONY: demo lint test test-slow docs bench mutants scores notebooks gpu package
 
 # The demo needs far less than the test suite, so each has its own stamp.
 .venv/demo.stamp: pyproject.toml
@@ -24,7 +24,10 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 docs: .venv/dev.stamp
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html

@@ -17,6 +17,7 @@ def results(call, module, batch):
     return out.to_dict(), gradients(rlloss.total(out), module.trained_parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*covering_cases(rlloss.Loss), *covering_cases(rlloss.Estimator)])
 def test_one_graph_gives_eagers_numbers_and_follows_the_coefficients(case):
     torch.compiler.reset()

@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[1]
 RECIPES = "tests/cuda/test_recipes.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [[RECIPES], ["tests/cuda", f"--ignore={RECIPES}"]], ids=["recipes", "library"])
 def test_the_cuda_tests_pass_on_the_simulated_device(chosen):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--cuda", "simulated"]

@@ -42,6 +42,7 @@ def test_replayed(case):
     assert_as_eager(case, "replay")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["core.sac_batch_norm_and_dropout", "core.surrogate"])
 def test_compiled(case):
     assert_as_eager(case, True)

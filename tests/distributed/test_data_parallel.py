@@ -56,6 +56,7 @@ def on_rank(rank, cases):
     return found
 
 
+@pytest.mark.slow
 def test_every_loss_under_ddp_with_unequal_shares():
     with torch.device("cpu"):
         # Batch normalisation takes each process's own statistics.
@@ -97,6 +98,7 @@ torch.distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_torchrun_gives_equal_replicas_their_own_data_and_one_writer(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (tmp_path / "ranks.py").write_text(RANK_SCRIPT)

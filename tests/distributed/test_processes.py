@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from rlloss.training.processes import Processes
@@ -15,5 +16,6 @@ def exchange(rank):
     return *found, apart
 
 
+@pytest.mark.slow
 def test_objects_travel_in_a_gloo_group_of_their_own_and_large_ones_only_to_the_first():
     assert on_two_ranks(exchange) == [([0, 1], [10, 11], [True, True]), ([0, 1], [], [True, True])]

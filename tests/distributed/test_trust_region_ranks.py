@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -54,6 +55,7 @@ def joined_and_split(rank):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_with_unequal_masks_update_as_one_process_on_the_joined_batch():
     for results in on_two_ranks(joined_and_split):
         assert len(results) == 6

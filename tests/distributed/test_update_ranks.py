@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -25,5 +26,6 @@ def each_rank(rank):
     assert_close(train("dreamer.imagined_policy", "replay", rank), train("dreamer.imagined_policy", False, rank))
 
 
+@pytest.mark.slow
 def test_two_ranks_take_the_step_of_one_process_on_the_joined_batch():
     on_two_ranks(each_rank)
