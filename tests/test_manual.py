@@ -115,6 +115,7 @@ def process_group(tmp_path):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)

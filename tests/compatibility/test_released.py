@@ -86,6 +86,7 @@ def test_every_recipe_has_a_stored_run_that_trained(tmp_path):
     assert {recipe for name, recipe in stored_runs().items() if has_trained(tmp_path / name / "run")} == set(RECIPES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe"), stored_runs().items())
 def test_a_stored_run_acts_as_it_did_and_resumes(name, recipe, tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "runs" / name, tmp_path)

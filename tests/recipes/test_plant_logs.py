@@ -47,6 +47,7 @@ def summary(tmp_path):
     return json.loads((tmp_path / "run/summary.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["offline-sac", "iql"])
 def test_the_saved_and_exported_policy_take_the_logs_columns_and_keep_its_history(recipe, train, tmp_path):
     assert train("--history 3 --env tests.plant:Room", recipe) == train("--resume --frames 6", recipe) == 0

@@ -48,6 +48,7 @@ def test_a_video_shows_the_first_episode(suffix, tmp_path):
     assert not np.array_equal(frames[0], frames[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sac", "td3", "ppo", "dqn", "iql", "dreamer-v3"])
 def test_an_exported_program_acts_as_the_policy(recipe, tmp_path):
     assert main(tiny_run(recipe, tmp_path / "run")) == 0

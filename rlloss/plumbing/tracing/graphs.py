@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rlloss.plumbing.tracing.nests import find, replace
 from rlloss.plumbing.tracing.recorder import Operation, Recording, Value
 
 #: Turns a graph, and the layouts of its inputs, into a function of those inputs.
@@ -19,7 +19,7 @@ def _needed(recording: Recording) -> list[Operation]:
     """The operations that a result, a change in place or a later random draw depends on."""
     live, kept = set(recording.outputs.values()), []
     for operation in reversed(recording.operations):
-        results = [x for x in tree_leaves(operation.results) if isinstance(x, Value)]
+        results = find(Value, operation.results)
         func = operation.func
         has_effect = func._schema.is_mutable or "batch_norm" in func._opname or not results
         if has_effect or torch.Tag.nondeterministic_seeded in func.tags or not live.isdisjoint(results):
@@ -29,7 +29,7 @@ def _needed(recording: Recording) -> list[Operation]:
 
 
 def _emit(graph: fx.Graph, operation: Operation, read: Callable[[Value], fx.Node], nodes: dict[Value, Any]) -> None:
-    args, kwargs = tree_map_only(Value, read, (operation.args, operation.kwargs))
+    args, kwargs = replace(Value, read, (operation.args, operation.kwargs))
     node = graph.call_function(operation.compiled_as or operation.func, tuple(args), kwargs)
     if isinstance(operation.results, Value):
         nodes[operation.results] = node
@@ -46,7 +46,7 @@ class _Piece:
         self.graph, self.in_loop = fx.Graph(), operations[0].step != 0
         self.inputs: list[Value] = []
         self.nodes: dict[Value, Any] = {}
-        self.made = [x for each in operations for x in tree_leaves(each.results) if isinstance(x, Value)]
+        self.made = find(Value, [each.results for each in operations])
         for operation in operations:
             _emit(self.graph, operation, self._read, self.nodes)
 
@@ -71,7 +71,7 @@ def _allow_copies(operations: list[Operation]) -> None:
     """The compiler may lay a result out otherwise than eager did, so a view that nothing writes to may be a copy."""
     aten = torch.ops.aten
     changed = [(each.args[0], each.kwargs.get("out")) for each in operations if each.func._schema.is_mutable]
-    written = {x.base for x in tree_leaves(changed) if isinstance(x, Value)}
+    written = {x.base for x in find(Value, changed)}
     for each in operations:
         if each.func in (aten.view.default, aten._unsafe_view.default) and each.results.base not in written:
             each.compiled_as = aten.reshape.default
@@ -118,8 +118,7 @@ def first_difference(a: Recording, b: Recording) -> str | None:
             return value.source.tolist() if value.is_literal else f"tensor {names.setdefault(value, len(names))}"  # type: ignore[union-attr]
 
         return [
-            f"{each.func}{tree_map_only(Value, name, (*each.args, *each.kwargs.values()))}"
-            for each in recording.operations
+            f"{each.func}{replace(Value, name, (*each.args, *each.kwargs.values()))}" for each in recording.operations
         ]
 
     pairs = itertools.zip_longest(described(a), described(b))

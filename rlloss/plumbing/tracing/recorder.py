@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rlloss.plumbing.torch_internals import tracer
+from rlloss.plumbing.tracing.nests import find, replace
 
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default, aten.detach_.default)
@@ -56,7 +56,7 @@ class Operation:
 
     @property
     def reads(self) -> list[Value]:
-        return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Value)]
+        return find(Value, (self.args, self.kwargs))
 
 
 class Recording(NamedTuple):
@@ -91,8 +91,8 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     for position, argument in enumerate(func._schema.arguments):
         # BatchNorm's schemas do not say that they change the running statistics.
         if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name.startswith("running_"):
-            found += tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
-    return [x for x in found if isinstance(x, Tensor)]
+            found += find(Tensor, args[position] if position < len(args) else kwargs.get(argument.name))
+    return found
 
 
 class Recorder(TorchDispatchMode):
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
         return self._values[x]
 
     def _add(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Operation:
-        args, kwargs = tree_map_only(Tensor, self.value_of, (args, kwargs))
+        args, kwargs = replace(Tensor, self.value_of, (args, kwargs))
         operation = Operation(func, args, kwargs, self._current_step())
         self.recording.operations.append(operation)
         return operation
@@ -168,7 +168,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:  # From torch.tensor(...).
             self.value_of(args[0]).is_literal = True
             return self.__torch_dispatch__(aten.clone.default, types, args)
-        if any(isinstance(x, torch.Generator | torch.ScriptObject) for x in tree_leaves((args, kwargs))):
+        if find((torch.Generator, torch.ScriptObject), (args, kwargs)):
             raise _refusal("uses a generator or a process group of its own")
         operation, written = self._add(func, args, kwargs), _written(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -184,7 +184,7 @@ class Recorder(TorchDispatchMode):
             self._values[x] = Value(x, operation)
             return self._values[x]
 
-        operation.results = tree_map_only(Tensor, result, out)
+        operation.results = replace(Tensor, result, out)
         return out
 
     def undo(self) -> None:
