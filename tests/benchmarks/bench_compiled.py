@@ -12,7 +12,7 @@ import time
 import torch
 
 from tests.benchmarks import updates
-from tests.benchmarks.harness import peak_memory, race, report
+from tests.benchmarks.harness import kept_memory, peak_memory, race, report
 
 TARGETS = {
     ("sac", 64): 8,
@@ -52,6 +52,7 @@ def run(device):
         steps = {name: update for name, (_, update) in contenders.items()}
         times = race(steps, device, rounds=21, warmup=10)
         memory = {name: peak_memory(step, device) for name, step in steps.items()}
+        memory[COMPILED] += kept_memory(steps[COMPILED].func)
         report(title, times, "TorchRL", targets={COMPILED: target}, memory=memory)
     if chosen in "Building":
         with tempfile.TemporaryDirectory() as cache:

@@ -25,7 +25,7 @@ from torchrl.envs.model_based import DreamerEnv
 
 import rlloss
 from rlloss.modules import RSSM, DreamerActor, DreamerMLP, TwoHotHead
-from tests.benchmarks.harness import peak_memory, race, report
+from tests.benchmarks.harness import kept_memory, peak_memory, race, report
 
 BATCH, LENGTH, HORIZON, WIDTH, GROUPS, CLASSES, BINS, DEPTH = 16, 32, 15, 128, 8, 8, 255, 2
 OBS, ACT, STATE = 3, 1, GROUPS * CLASSES
@@ -162,4 +162,5 @@ def run(device):
         title += f"; {sizes[0]:,} and {sizes[1]:,} parameters; {time.perf_counter() - start:.0f} s to build"
         times = race(updates, device, rounds=5, warmup=1)
         memory = {name: peak_memory(update, device) for name, update in updates.items()}
+        memory["rlloss, compiled"] += kept_memory(updates["rlloss, compiled"].func)
         report(title, times, "TorchRL", targets={"rlloss": 1.5, "rlloss, compiled": 3}, memory=memory)

@@ -15,13 +15,13 @@ import time
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
 
-WARMUP, TURNS = 200, 9
+WARMUP, TURNS = 200, 7
 # For each row: the settings, the frame at which timing starts, and the frames of a turn.
 ROWS = {
-    "SAC 64": ({"size": 64, "steps": 20}, 800, 600),
-    "SAC 64, an update after every step": ({"size": 64, "steps": 1}, 800, 300),
-    "SAC 256": ({"size": 256, "steps": 20}, 800, 140),
-    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 8192, 4096),
+    "SAC 64": ({"size": 64, "steps": 20}, 800, 400),
+    "SAC 64, an update after every step": ({"size": 64, "steps": 1}, 800, 200),
+    "SAC 256": ({"size": 256, "steps": 20}, 400, 100),
+    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 8192, 2048),
 }
 NAMES = ["SBX", "Stable-Baselines3", "rlloss", "rlloss --compile", "rlloss --compile, warm cache"]
 

@@ -5,6 +5,7 @@ Each builder returns ``{name: (objectives, update)}``; ``objectives()`` gives th
 
 import copy
 import math
+from functools import partial
 
 import torch
 from tensordict import TensorDict
@@ -66,7 +67,7 @@ def contender(objectives, parameters, move_targets=None):
 def ours(loss, batch, compile, targets=True):
     optimizer = torch.optim.Adam(loss.trained_parameters(), 3e-4, fused=True)
     update = rlloss.Update(loss, optimizer, TAU if targets else None, compile=compile)
-    return lambda: rlloss.total(loss(batch)), lambda: update(batch)
+    return lambda: rlloss.total(loss(batch)), partial(update, batch)
 
 
 def theirs(loss, batch, targets=True):

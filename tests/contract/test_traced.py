@@ -30,6 +30,8 @@ def train(case, compile, make_optimizer=ADAM):
         change_every_coefficient(loss)
     state = {name: x for name, x in loss.state_dict().items() if torch.is_tensor(x)}
     assert not compile or [graph.calls for graph in update._traced.graphs.values()] == [3]
+    if compile is True and batch["action"].is_cpu:
+        assert all(graph.captured for graph in update._traced.graphs.values())
     return results, state, optimizer.state_dict()["state"], torch.rand(1)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlloss.plumbing.tracing.capture import launch
+
 
 def needs_own_products() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.get_num_threads() == 1
@@ -49,7 +51,7 @@ class Products:
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = _plan(bias, a, b, out) if max(*a.shape[-2:], b.shape[-1]) <= self._longest else ()
         if plan:
-            self._kernel(a, b, out if bias is None else bias, out, *plan)
+            launch(self._kernel, a, b, out if bias is None else bias, out, *plan)
         return bool(plan)
 
     def mm(self, a: Tensor, b: Tensor, *, out: Tensor) -> None:

@@ -16,6 +16,7 @@ from rlloss.plumbing.devices import accelerator_of
 from rlloss.plumbing.entries import dim_names
 from rlloss.plumbing.keys import Key
 from rlloss.plumbing.torch_internals import foreach_copy_
+from rlloss.plumbing.tracing.capture import capture
 from rlloss.plumbing.tracing.graphs import first_difference, link
 from rlloss.plumbing.tracing.guards import Snapshot
 from rlloss.plumbing.tracing.inductor import can_compile, compile_graph, showing_progress
@@ -69,6 +70,8 @@ class _Graph:
         self.captured: Any = None
         if owner.cudagraphs:
             self._capture(tensors)
+        elif compiles:
+            self._capture_on_cpu(tensors)
 
     def _record(self, tensors: list[Tensor]) -> Recording:
         copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
@@ -100,6 +103,16 @@ class _Graph:
             torch.cuda.current_stream().wait_stream(stream)
             with torch.cuda.graph(self.captured):
                 self.outputs = self.function(*self.inputs, *self.state)
+
+    def _capture_on_cpu(self, tensors: list[Tensor]) -> None:
+        # Capturing runs the function, which must not wait for other ranks.
+        if all(x.is_cpu for x in (*tensors, *self.state)) and all(
+            each.func.namespace in ("aten", "prims") for each in self.recording.operations
+        ):
+            with torch.inference_mode(False), torch.no_grad(), _without_autocast():
+                inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+                if (captured := capture(self.function, [*inputs, *self.state])) is not None:
+                    self.captured, self.inputs, self.outputs = captured, inputs, captured.outputs
 
     def run(self, tensors: list[Tensor], autocast: Any) -> dict[Any, Tensor]:
         self.calls += 1
