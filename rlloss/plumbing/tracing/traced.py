@@ -12,6 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from rlloss.functional.ranks import active_group
 from rlloss.plumbing.devices import accelerator_of
 from rlloss.plumbing.entries import dim_names
 from rlloss.plumbing.keys import Key
@@ -106,9 +107,7 @@ class _Graph:
 
     def _capture_on_cpu(self, tensors: list[Tensor]) -> None:
         # Capturing runs the function, which must not wait for other ranks.
-        if all(x.is_cpu for x in (*tensors, *self.state)) and all(
-            each.func.namespace in ("aten", "prims") for each in self.recording.operations
-        ):
+        if active_group() is None and all(x.is_cpu for x in (*tensors, *self.state)):
             with torch.inference_mode(False), torch.no_grad(), _without_autocast():
                 inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
                 if (captured := capture(self.function, [*inputs, *self.state])) is not None:
