@@ -30,15 +30,13 @@ def shape_error(key: Key, found: Any, expected: str) -> ValueError:
 
 
 def _same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(_same(x, y) for x, y in zip(a, b, strict=True) if x is not y)
-    if isinstance(a, Frozen) and isinstance(b, Frozen):
-        return a.module is b.module
-    if isinstance(a, MethodType) and isinstance(b, MethodType):
-        return a.__self__ is b.__self__ and a.__func__ is b.__func__
-    return type(a) is type(b) and isinstance(a, str | int | float) and a == b
+    if isinstance(a, tuple):
+        return isinstance(b, tuple) and len(a) == len(b) and all(_same(x, y) for x, y in zip(a, b, strict=True))
+    if isinstance(a, MethodType):
+        return isinstance(b, MethodType) and a.__self__ is b.__self__ and a.__func__ is b.__func__
+    if isinstance(a, Frozen):
+        return isinstance(b, Frozen) and a.module is b.module
+    return type(a) is type(b) and a == b if isinstance(a, (str, int, float)) else a is b
 
 
 class Rows:
