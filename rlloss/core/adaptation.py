@@ -15,7 +15,7 @@ from rlloss.plumbing.entries import MASK_KEYS
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, Keys, Renamable, accepted, check_accepted, rename
 from rlloss.plumbing.modes import training_modes
-from rlloss.plumbing.torch_internals import active_ddp, own_modules
+from rlloss.plumbing.torch_internals import active_ddp
 from rlloss.plumbing.torchrl_internals import LossBase, drop_target_reminder, is_loss_module, target_pairs
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class AdaptedLoss(Renamable, Tunable, LossBase, metaclass=_Meta):
 
     def _target_pairs(self) -> list[tuple[Tensor, Tensor]]:
         pairs = []
-        for module in filter(own_modules, walk(self)):
+        for module in walk(self, leaves=False):
             if isinstance(module, Target):
                 pairs += module.pairs()
             elif is_loss_module(module) and not isinstance(module, AdaptedLoss):

@@ -15,6 +15,7 @@ from rlloss.core.order import restart_networks
 from rlloss.core.rows import Rows, shape_error
 from rlloss.core.successors import successors
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.shapes import as_dtype
 from rlloss.functional.statistics import both, masked_max, masked_mean, masked_min, summary
 from rlloss.networks.policies import act, deterministic_action, distribution, is_stochastic, log_prob_key
 from rlloss.networks.scoring import (
@@ -212,7 +213,7 @@ class Context(Rows):
             old = self.as_column(key, self[key], new.unsqueeze(-1)).squeeze(-1)
         else:
             old = add_components([self._stored_score(part, log_prob_key(name)) for name, part in dist.dists.items()])
-        return new - stop_gradient(old.to(new.dtype))
+        return new - stop_gradient(as_dtype(old, new.dtype))
 
     def _entropy(self, actor: Any) -> Tensor:
         dist = self.dist(actor)

@@ -15,7 +15,7 @@ from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, p
 from rlloss.networks.targets import follow
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
-from rlloss.plumbing.entries import new_batch, put, scratch
+from rlloss.plumbing.entries import new_batch, put
 from rlloss.plumbing.freezing import keeping_statistics
 from rlloss.plumbing.keys import Key, Keys, accepted, unique
 from rlloss.plumbing.modes import training_modes
@@ -128,7 +128,7 @@ class Loss(AdaptedLoss):
         ctx.forget()
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
-        output: dict[Any, Tensor] = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
+        output = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
         self._satisfy_ddp(output)
         if error is not None:
             ctx.write(self.tensor_keys.priority, priority(ctx, error))
@@ -137,7 +137,10 @@ class Loss(AdaptedLoss):
                 put(tensordict, key, x)
             else:
                 tensordict.set(key, x)
-        return scratch(new_batch({}, tensordict.batch_size if ctx.reduction == "none" else torch.Size()), output)
+        result = new_batch({}, tensordict.batch_size if ctx.reduction == "none" else torch.Size())
+        for name, x in output.items():
+            put(result, name, x)
+        return result
 
     def diagnostics(self, batch: TensorDictBase) -> TensorDict:
         """The means of all terms, and the further metrics of :meth:`diagnose`, as detached scalars.

@@ -54,7 +54,8 @@ def reduce_term(ctx: Context, name: str, term: Tensor | Masked, weight: Tensor |
         raise TypeError(f"The term {name!r} must be a tensor, not a {type(x).__name__}.")
     objective, reduction, mask = is_objective(name), ctx.reduction, both(ctx.mask_for(x), mask)
     if not objective:
-        x, weight, reduction = x.detach(), None, "none" if reduction == "none" else "mean"
+        x = x.detach() if x.requires_grad else x
+        weight, reduction = None, "none" if reduction == "none" else "mean"
     if x.ndim == 0 and ctx.shape:
         if objective and reduction != "mean":
             raise ValueError(f"{name!r} is already a mean over the batch, so it supports only reduction='mean'.")

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
-from rlloss.functional.shapes import as_flag, pad_right, widen
+from rlloss.functional.shapes import as_dtype, as_flag, pad_right, widen
 from rlloss.functional.statistics import both
 from rlloss.networks.scoring import map_tensors
 from rlloss.plumbing.calls import Memo, call, output
@@ -151,7 +151,7 @@ class Rows:
         Given such a tensor ``like``, the result has its shape and dtype, and a team's number is shared by the agents.
         """
         x = self.as_column(key, self[key], like)
-        return widen(x) if like is None else x.to(widen(like).dtype)
+        return widen(x) if like is None else as_dtype(x, widen(like).dtype)
 
     def columns_of(self, module: Any, result: TensorDictBase, key: Key, role: str) -> Tensor:
         """What a critic wrote into ``result``, as ``[*batch, *agents, N]`` in at least float32."""
@@ -195,7 +195,7 @@ class Rows:
 
     def write(self, key: Key, x: Tensor) -> None:
         """Have the call put ``x``, ``[*batch, ...]``, into the caller's batch, as it does ``td_error``."""
-        self.written[key] = self.restore(x.detach())
+        self.written[key] = self.restore(x.detach() if x.requires_grad else x)
 
     def forget(self) -> None:
         # A closure that was passed to `once` may refer to this object.

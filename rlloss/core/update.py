@@ -107,7 +107,7 @@ class Update:
         for parameter in parameters:
             parameter.grad = None
         with torch.enable_grad():
-            output = self.loss(batch)
+            output = dict(self.loss(batch).items())
             objective = total(output)
         if objective.ndim:
             raise ValueError("An update needs one number to minimise, and the loss has reduction='none'.")

@@ -9,6 +9,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x.to(dtype)``, which takes as long as a small operator even if there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def as_flag(x: Tensor) -> Tensor:
     return x if x.dtype == torch.bool else x != 0
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 from torch.nn.functional import softplus
 
-from rlloss.functional.shapes import widen
+from rlloss.functional.shapes import as_dtype, widen
 from rlloss.plumbing.devices import on_device
 from rlloss.plumbing.torch_internals import UncheckedDistribution, assert_on_device
 
@@ -55,7 +55,7 @@ class Gaussian(_Diagonal):
         return torch.addcmul(self.loc, self.scale, self._noise(sample_shape)).to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        noise = (value.to(self.loc.dtype) - self.loc) / self.scale
+        noise = (as_dtype(value, self.loc.dtype) - self.loc) / self.scale
         return -self._constant(0.0) - torch.addcmul(self.scale.log(), noise, noise, value=0.5).sum(-1)
 
     def entropy(self) -> Tensor:

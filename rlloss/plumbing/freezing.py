@@ -22,15 +22,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def walk(module: nn.Module) -> list[nn.Module]:
-    """``module`` and everything below it, each once: ``modules()`` without the cost of building names."""
+def walk(module: nn.Module, *, leaves: bool = True) -> list[nn.Module]:
+    """``modules()`` without the cost of building names; without ``leaves``, only those that hold others."""
     if module is None:
         return []
     found, seen = [module], {module}
     position = 0
     while position < len(found):
         for child in found[position]._modules.values():
-            if child is not None and child not in seen:
+            if child is not None and (leaves or child._modules) and child not in seen:
                 seen.add(child)
                 found.append(child)
         position += 1

@@ -1,5 +1,6 @@
 """Recognise plain perceptrons, and run them straight from their weights: frozen, or many as one batched product."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,9 +52,10 @@ def _alone(layers: list[Any], x: Tensor, held: Callable[[Any], Any]) -> Tensor:
 
 def _together(networks: list[Any], joined: Tensor, held: Callable[[Any], Any]) -> Tensor:
     x = joined.reshape(-1, joined.shape[-1]).T.expand(len(networks), -1, -1)
-    for layers in zip(*networks, strict=True):
+    for before, layers in itertools.pairwise([[None], *zip(*networks, strict=True)]):
         if type(layers[0]) is not tuple:
-            x = layers[0].forward(x)
+            # No backward pass needs a product's result, and a new tensor of this size costs more than the ReLU.
+            x = x.relu_() if type(layers[0]) is nn.ReLU and type(before[0]) is tuple else layers[0].forward(x)
             continue
         weights, biases = zip(*layers, strict=True)
         weight = held(torch.stack(weights))

@@ -11,6 +11,7 @@ from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.shapes import as_dtype
 from rlloss.functional.statistics import standardize, standardize_each
 from rlloss.networks.ensembles import first_member
 from rlloss.networks.policies import (
@@ -130,7 +131,7 @@ class AdvantageLoss(Loss):
         if ctx.get(key) is None:
             advice = "Run GAE on the rollout before shuffling it, or name the entry with set_keys(advantage=...)."
             raise missing_key(key, ctx.batch, advice)
-        advantage = ctx.column(key).detach().to(like.dtype)
+        advantage = as_dtype(ctx.column(key), like.dtype)
         if advantage.numel() < like.numel():
             self._check_agents(ctx)
         if self.normalize_advantage == "agent":
