@@ -14,9 +14,13 @@ from tests.mediocre_logs import record
 
 OUT = Path("runs/scores")
 HOPPER_LOG = "sac --env Hopper-v5 --frames 80000 --hidden 64 64 --batch-size 128 --warmup-frames 5000 --alpha 0.2"
-LOGS = {
+SHORTHANDS = {
     "PENDULUM": f"--data {OUT}/pendulum.npz --env Pendulum-v1",
     "HOPPER": f"--data {OUT}/hopper/experience.npz --env Hopper-v5 --eval-episodes 20",
+    "ROOMS": "--env MiniGrid-MultiRoom-N4-S5-v0 --preset minigrid --frames 500000 --compile",
+    "DMC": "--preset dmc --compile --eval-episodes 20",
+    "PIXELS": "--pixels --channels 8 --action-repeat 2 --frames 10000 --updates-per-frame 0.3 --compile "
+    "--eval-episodes 20",
     "FELL": "--terminated tests.hopper:fell",
 }
 
@@ -29,7 +33,7 @@ def rows():
 
 
 def arguments(command):
-    return " ".join(LOGS.get(word, word) for word in command.split()).split()
+    return " ".join(SHORTHANDS.get(word, word) for word in command.split()).split()
 
 
 def train(flags, folder):
