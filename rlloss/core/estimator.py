@@ -31,7 +31,7 @@ def _share_old_names(kind: type) -> None:
 
 
 class Estimator(Renamable, Tunable, EstimatorBase):
-    """Turns rewards and the value of what follows into a target. Any estimator fits any term that takes one.
+    """Turns rewards and the value of what follows into a target.
 
     :meth:`value_estimate` returns the target, differentiable, and writes nothing. Calling the estimator writes a
     detached ``value_target`` into the batch. Masked rows get zero. A subclass writes :meth:`estimate`.

@@ -35,7 +35,7 @@ def scale_rewards(rollout: TensorDictBase, returns: RunningMoments, gamma: float
 
 
 def minibatches(rows: TensorDictBase, size: int, epochs: int) -> Iterator[TensorDictBase]:
-    """Each row once an epoch, in a new order; the last minibatch may be short."""
+    """Each row once per epoch, in a new order; the last minibatch may be short."""
     rows = rows.reshape(-1)
     for _ in range(epochs):
         yield from split_rows(rows[torch.randperm(len(rows), device=rows.device)], size)

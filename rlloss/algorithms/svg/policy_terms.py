@@ -150,6 +150,7 @@ class OneStepSVGLoss(_ValueGradientLoss):
         alone = torch.arange(ctx.shape.numel(), device=state.device).reshape(ctx.shape)
         entries = {**model.entries(next_state, following=True), under_next(keys.reward): reward, keys.traj_ids: alone}
         value = while_frozen(self.estimator, lambda estimator: estimator._estimate_in(ctx.replacing(entries)))
+        value = ctx.as_column("the estimator's target", value, reward)
         return {"loss_actor": Masked(weighted(ctx, self.ratio, -value), known), "value": Masked(value, known)}
 
     def diagnose(self, ctx: Context) -> Terms:
