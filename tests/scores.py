@@ -18,6 +18,7 @@ SHORTHANDS = {
     "PENDULUM": f"--data {OUT}/pendulum.npz --env Pendulum-v1",
     "HOPPER": f"--data {OUT}/hopper/experience.npz --env Hopper-v5 --eval-episodes 20",
     "ROOMS": "--env MiniGrid-MultiRoom-N4-S5-v0 --preset minigrid --frames 500000 --compile",
+    "MUJOCO": "--preset mujoco",
     "DMC": "--preset dmc --compile --eval-episodes 20",
     "PIXELS": "--pixels --channels 8 --action-repeat 2 --frames 10000 --updates-per-frame 0.3 --compile "
     "--eval-episodes 20",
