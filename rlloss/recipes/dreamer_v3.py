@@ -89,6 +89,7 @@ def train(config: Config) -> dict[str, Any]:
             gradient=config.gradient,
             continuation=config.continuation,
             entropy_coeff=config.entropy_coeff,
+            free_nats=config.free_nats,
             normalize_returns=config.normalize_returns,
             sample=config.sample_dreams,
         )

@@ -104,10 +104,11 @@ def test_a_callback_is_named_on_the_command_line(tmp_path):
     assert (tmp_path / "metrics/scalars/notes.csv").exists()
 
 
-def test_a_coefficient_is_set_by_its_name(tmp_path, capsys):
+@pytest.mark.parametrize("flags", ["--set kl.free_nats=0.5", "--free-nats 0.5", "--free-nats 2 --set kl.free_nats=0.5"])
+def test_a_coefficient_is_set_by_its_name(tmp_path, capsys, flags):
     assert main([*tiny_run("dreamer-v3", tmp_path), "--set", "nonsense=1"]) == 1
     assert "free_nats" in capsys.readouterr().err
-    assert main([*tiny_run("dreamer-v3", tmp_path), "--set", "kl.free_nats=0.5"]) == 0
+    assert main([*tiny_run("dreamer-v3", tmp_path), *flags.split()]) == 0
     state = read_tensors(tmp_path / "checkpoint.pt")["shared"]["loss"]
     assert [float(x) for name, x in state.items() if name.endswith("free_nats")] == [0.5]
 

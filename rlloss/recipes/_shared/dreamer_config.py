@@ -41,7 +41,15 @@ def _current_release(width: int) -> dict[str, Any]:
 
 
 PRESETS = {
-    "dmc": {"frames": 50_000, "action_repeat": 2, "envs": 4, "length": 16, "updates_per_frame": 0.1},
+    "dmc": {
+        "frames": 50_000,
+        "action_repeat": 2,
+        "envs": 4,
+        "length": 16,
+        "updates_per_frame": 0.15,
+        "actor_lr": 3e-4,
+        "free_nats": 0.3,
+    },
     "xs": _first_release(256, 256, 1, 24),  # From the 2023 paper's table; the official code starts at "s".
     "s": _first_release(512, 512, 2, 32),
     "m": _first_release(1024, 640, 3, 48),
@@ -153,10 +161,12 @@ class Config(WarmupConfig):
     """The slow critic moves once in this many updates."""
     entropy_coeff: float = 3e-4
     """The weight of the actor's entropy."""
+    free_nats: float = 1.0
+    """The KL below which the model is not asked to predict its latent state better."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     former: ClassVar[Mapping[str, Any]] = {"sample_state": False, "smallest_map": 1}
-    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats")
 
     def check(self) -> None:
         super().check()
