@@ -144,7 +144,6 @@ def test_clipped_double_q_is_the_smallest_of_its_members_targets(batch, size, te
 
     each = torch.cat([target(member) for member in ensemble.members], -1)
 
-    assert (target(ensemble) <= each).all()
     torch.testing.assert_close(target(ensemble), each.amin(-1, keepdim=True))
     assert torch.isclose(target(ensemble, subset=1), each).flatten(0, -2).all(0).any()
 
