@@ -1,6 +1,7 @@
 """What makes a loss of plain submodules work with TorchRL's updaters and with ``DistributedDataParallel``."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -8,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rlloss.core.misuse import is_built_in, warn_of_unread
 from rlloss.core.reduction import objectives
 from rlloss.networks.targets import Target, follow
 from rlloss.plumbing.coefficients import Tunable
@@ -77,6 +79,22 @@ class AdaptedLoss(Renamable, Tunable, LossBase, metaclass=_Meta):
         super().__init__()
         drop_target_reminder(self)
         self._initial_keys = dict(keys or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "_modules" in self.__dict__ and "_initial_keys" not in self.__dict__
+        if built and isinstance(value, int | float) and is_built_in(self) and not hasattr(self, name):
+            warn_of_unread(self, name)
+        super().__setattr__(name, value)
+
+    def make_value_estimator(self, *args: Any, **kwargs: Any) -> Any:
+        """TorchRL's method, which the built-in losses do not follow: their terms have an ``estimator``."""
+        if is_built_in(self):
+            warnings.warn(
+                f"make_value_estimator changes nothing in a {type(self).__name__}. Assign to a term's estimator, as in "
+                "loss['qvalue'].estimator = other, or loss['qvalue'].estimator.gamma = 0.9.",
+                stacklevel=2,
+            )
+        return super().make_value_estimator(*args, **kwargs)  # type: ignore[misc]
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename entries, as in ``set_keys(action=("agents", "action"))``, in every part and estimator that has them.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlloss.core.adaptation import AdaptedLoss
 from rlloss.core.context import Context
 from rlloss.core.literal_keys import literal_keys
-from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, priority, reduce_term
+from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, check_terms, priority, reduce_term
 from rlloss.networks.targets import follow
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
@@ -124,7 +124,7 @@ class Loss(AdaptedLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         ctx = self.context(tensordict)
-        terms = dict(self.terms(ctx))
+        terms = dict(check_terms(self, self.terms(ctx)))
         ctx.forget()
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)

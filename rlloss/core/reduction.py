@@ -87,3 +87,9 @@ def check_reduction(reduction: Any) -> Any:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
     return reduction
+
+
+def check_terms(loss: object, terms: Terms) -> Terms:
+    if terms is None or isinstance(terms, Tensor):
+        raise TypeError(f"{type(loss).__name__}.terms must return a dictionary, as in {{'loss_x': per_row}}.")
+    return terms

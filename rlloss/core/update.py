@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlloss.core.loss import Loss
+from rlloss.core.misuse import check_served
 from rlloss.core.reduction import total
 from rlloss.core.step_rules import TracedSteps
 from rlloss.functional.ranks import active_group, average_gradients
@@ -71,6 +72,7 @@ class Update:
             raise ValueError(f"compile must be True, False or 'replay', not {compile!r}.")
         self.loss, self.tau, self.max_grad_norm = loss, tau, max_grad_norm
         self._settings()
+        check_served(loss, (p for each in self.optimizers for group in each.param_groups for p in group["params"]))
         self._traced: Traced | None = None
         if compile or cudagraphs:
             self._inside = [TracedSteps(each) for each in self.optimizers if TracedSteps.can_hold(each)]

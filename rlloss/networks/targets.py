@@ -32,7 +32,8 @@ class Target(TensorDictModuleBase):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
-            raise TypeError(f"Target takes an nn.Module, not a {type(module).__name__}.")
+            hint = " Join several critics with rlloss.Ensemble." if isinstance(module, list | tuple) else ""
+            raise TypeError(f"Target takes an nn.Module, not a {type(module).__name__}.{hint}")
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(

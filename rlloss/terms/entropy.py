@@ -52,6 +52,8 @@ class TemperatureLoss(Loss):
             raise ValueError(
                 "TemperatureLoss needs a Temperature with learn=True. For a fixed one, leave this term out."
             )
+        if target_entropy == "auto":
+            raise ValueError("target_entropy must be a number. TorchRL's 'auto' is minus the size of the action.")
         self.actor, self.temperature = actor, temperature
         self.register_coefficient("target_entropy", target_entropy, -math.inf)
 
