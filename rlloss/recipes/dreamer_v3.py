@@ -55,6 +55,16 @@ def make_updates(run: Run, config: Config, loss: rlloss.DreamerV3Loss, optimizer
     return [update(loss, *optimizers)]
 
 
+def warn_of_dropped_steps(diagnostics: TensorDictBase, config: Config) -> None:
+    dropped = next(x for name, x in diagnostics.items() if name.endswith("dropped_steps"))
+    if dropped > 0.05 * config.length:
+        warnings.warn(
+            "The episodes are so short that over 5% of the replayed steps are left out. Raise --max-starts, up to "
+            f"{config.length}.",
+            stacklevel=2,
+        )
+
+
 def draw_dream(run: Run, model: rlloss.WorldModel, policy: nn.Module, env: GymBatch) -> None:
     """Save ``dream.png``: the start of a new episode, its reconstruction, and a dream from its first five steps."""
     with torch.no_grad():
@@ -89,6 +99,7 @@ def train(config: Config) -> dict[str, Any]:
             gradient=config.gradient,
             continuation=config.continuation,
             entropy_coeff=config.entropy_coeff,
+            kl_weights=config.kl_weights,
             free_nats=config.free_nats,
             normalize_returns=config.normalize_returns,
             sample=config.sample_dreams,
@@ -122,7 +133,8 @@ def train(config: Config) -> dict[str, Any]:
                 if config.carry:
                     buffer.storage[:]["belief"][batch["index"].unbind(-1)] = batch["fresh_belief"]
             if updates and run.logging:
-                run.record(loss.diagnostics(batch))
+                run.record(diagnostics := loss.diagnostics(batch))
+                warn_of_dropped_steps(diagnostics, config)
         summary = run.finish(policy)
         if run.writes:
             with suppress(MissingExtraError):

@@ -38,6 +38,7 @@ class Builder:
     _exits: ExitStack
     _metrics: Metrics
     _left: float
+    _trained: set[Tensor]
 
     def make_env(
         self, count: int, *, continuous: bool = False, pixels: Pixels | None = None, images: bool | Pixels = False
@@ -100,6 +101,8 @@ class Builder:
         """
         prefix = options.pop("prefix", "")
         updates = [Update(loss, optimizer, compile=self.config.compile, cudagraphs=self.config.cudagraphs, **options)]
+        groups = [group for each in updates[0].optimizers for group in each.param_groups]
+        self._trained.update(p for group in groups for p in group["params"])
         self._exits.callback(updates.clear)  # NCCL cannot close a group while a graph that uses it is alive.
 
         return self.observed(loss, lambda batch: updates[0](batch), prefix=prefix)

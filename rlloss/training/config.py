@@ -101,7 +101,9 @@ class RunConfig:
                     continue
                 zero = name in (*self.may_be_zero, "seed", "checkpoint_seconds", "eval_every")
                 if math.isnan(number) or number < 0 or (number == 0 and not zero):
-                    raise RunError(f"{flag(name)} must be {'0 or more' if zero else 'above 0'}, not {number}.")
+                    own = not type(self).__module__.startswith("rlloss.")
+                    hint = f" Your Config can allow it: list {name!r} in may_be_zero or in signed." if own else ""
+                    raise RunError(f"{flag(name)} must be {'0 or more' if zero else 'above 0'}, not {number}.{hint}")
                 if name in ("gamma", "lmbda", "tau", "clip_epsilon") and number > 1:
                     raise RunError(f"{flag(name)} must be at most 1, not {number}.")
                 if number == math.inf and not any(word in name for word in _LIMITS):

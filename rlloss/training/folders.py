@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -79,6 +80,7 @@ def check_folder(folder: Path, recipe: str, config: RunConfig) -> None:
     for name, value in {"raw_env": True, **config.former}.items():
         if before[name] == value and getattr(config, name) == getattr(type(config), name):
             setattr(config, name, value)
+            warnings.warn(f"The run in {folder} has {flag(name)} {value}, and goes on with that.", stacklevel=2)
     for name, value in config.to_json().items():
         if name not in ADJUSTABLE | set(config.adjustable) and _resolved(before[name]) != _resolved(value):
             raise RunError(f"The run in {folder} has {flag(name)} {before[name]}, and cannot go on with {value}.")

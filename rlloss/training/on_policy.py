@@ -22,10 +22,12 @@ _sums: WeakKeyDictionary[RunningMoments, Tensor] = WeakKeyDictionary()
 def scale_rewards(rollout: TensorDictBase, returns: RunningMoments, gamma: float) -> None:
     """Divide the rewards by the deviation of their running discounted sum, so that one learning rate suits many tasks.
 
-    ``rollout`` is ``[environments, time]``. The sum restarts with each episode, and runs on from call to call.
+    Time is the last dimension of ``rollout``. The sum restarts with each episode, and runs on from call to call.
     """
-    reward, goes_on = rollout["next", "reward"], gamma * ~rollout["next", "done"]
-    earned, carried = reward.clone(), _sums.get(returns)
+    reward = rollout["next", "reward"]
+    by_environment = (-1, *reward.shape[rollout.ndim - 1 :])
+    earned, carried = reward.reshape(by_environment).clone(), _sums.get(returns)
+    goes_on = (gamma * ~rollout["next", "done"]).expand_as(reward).reshape(by_environment)
     if carried is not None and len(carried) == len(earned):
         earned[:, :1] += carried
     sums = discounted_scan(earned.flip(1), goes_on.roll(1, 1).flip(1), time_dim=1).flip(1)

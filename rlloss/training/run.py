@@ -56,7 +56,8 @@ class Run(Builder):
         self._policy: nn.Module | None = None
         self.env_settings = EnvSettings("")
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
-        self._metrics, self._exits = Metrics(), ExitStack()
+        self._metrics, self._exits, self._trained = Metrics(), ExitStack(), set()
+        self._applied: list[str] = []
         self._started = self._saved = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -115,14 +116,23 @@ class Run(Builder):
         self._components |= components
         if self._resumes:
             self._restore()
-        set_coefficients([x for x in self._components.values() if isinstance(x, nn.Module)], self.config.set)
+        # The checkpoint knows where an adaptive coefficient has gone since it was set.
+        set_coefficients(self._modules().values(), [x for x in self.config.set if x not in self._applied])
         for component in components.values():
             if isinstance(component, nn.Module):
                 self.processes.copy_first(component)
         torch.manual_seed(self.seed(0))
 
+    def _modules(self) -> dict[str, nn.Module]:
+        return {name: x for name, x in self._components.items() if isinstance(x, nn.Module)}
+
     def _open(self) -> None:
         """Start the run on disk; not before its loop does, so that a mistake in the settings leaves nothing behind."""
+        if self._trained.difference(*(module.parameters() for module in self._modules().values())):
+            raise RunError(
+                "The recipe trains weights that no checkpoint would hold, so --resume would lose them. Call "
+                "run.track(loss=loss, optimizer=optimizer) before its loop."
+            )
         self._opened = True
         config = self.config
         if self.writes:
@@ -170,6 +180,7 @@ class Run(Builder):
             for name, component in self._components.items():
                 checkpoints.restore(component, states[name])
             self.frames, self._started = stored["frames"], self._started - stored["wall_seconds"]
+            self._applied = stored.get("set", [])
         except (KeyError, RuntimeError, ValueError) as error:
             raise RunError(f"{path} does not fit this run: {' '.join(str(error).split())[:200]}") from error
 
@@ -177,8 +188,7 @@ class Run(Builder):
         if not self._opened:
             self._open()
         self._metrics.write(self.frames)
-        modules = {name: c for name, c in self._components.items() if isinstance(c, nn.Module)}
-        for name, module in modules.items():
+        for name, module in self._modules().items():
             if not all(p.isfinite().all() for p in module.parameters()):
                 raise RunError(
                     f"The weights of {name!r} are not finite at frame {self.frames}. The last checkpoint is kept."
@@ -190,7 +200,8 @@ class Run(Builder):
         ranks = self.processes.gather_on_first(own)
         if self.writes:
             progress = {"frames": self.frames, "wall_seconds": time.monotonic() - self._started}
-            files.write_tensors(self.folder / "checkpoint.pt", {**progress, "shared": states, "ranks": ranks})
+            held = {"shared": states, "ranks": ranks, "set": list(self.config.set)}
+            files.write_tensors(self.folder / "checkpoint.pt", {**progress, **held})
             if self._policy is not None and self.frames:
                 self._save(self._policy)
         self._saved = time.monotonic()

@@ -142,3 +142,17 @@ def test_the_12m_preset_has_about_twelve_million_parameters():
 def test_impossible_settings_name_their_flag(tmp_path, device, settings, flag):
     with pytest.raises(RunError, match=flag):
         train(tiny(tmp_path, device, **settings))
+
+
+def test_the_kl_weights_set_the_balance_under_harmonizers(tmp_path, device):
+    train(tiny(tmp_path, device, kl_weights=(3.0, 1.0)))
+    state = stored(tmp_path)["shared"]["loss"]
+    assert [float(x) for name, x in state.items() if name.endswith((".dynamics", ".representation"))] == [0.75, 0.25]
+
+
+def test_episodes_too_short_for_the_windows_are_warned_of(tmp_path, device, recwarn):
+    short = {"env_kwargs": '{"max_episode_steps": 1}'}
+    train(tiny(tmp_path / "roomy", device, max_starts=4, **short))
+    assert not [w for w in recwarn if "--max-starts" in str(w.message)]
+    with pytest.warns(UserWarning, match="--max-starts"):
+        train(tiny(tmp_path / "tight", device, **short))

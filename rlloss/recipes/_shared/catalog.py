@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,7 @@ def _from_file(path: Path) -> Any:
 
 def recipe_module(name: str) -> Any:
     """The module of a built-in recipe, of a Python file, or of an import path."""
-    from rlloss.training.config import RunError  # Not above, so that the list of recipes loads at once.
+    from rlloss.training.config import RunConfig, RunError  # Not above, so that the list of recipes loads at once.
 
     if name in RECIPES:
         return importlib.import_module(f"rlloss.recipes.{name.replace('-', '_')}")
@@ -58,5 +60,11 @@ def recipe_module(name: str) -> Any:
     if missing := [part for part in ("Config", "make_policy", "train") if not hasattr(module, part)]:
         raise RunError(
             f"A recipe has a Config, make_policy(config, spaces) and train(config). {name} lacks {missing[0]}."
+        )
+    if not issubclass(module.Config, RunConfig):
+        raise RunError(f"The Config of {name} must be a subclass of rlloss.training.RunConfig.")
+    if "__dataclass_fields__" not in vars(module.Config) and inspect.get_annotations(module.Config):
+        warnings.warn(
+            f"The Config of {name} lacks @dataclass(kw_only=True), so its fields have no flags.", stacklevel=2
         )
     return module

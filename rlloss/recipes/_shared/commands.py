@@ -80,6 +80,8 @@ def train(name: str, flags: Sequence[str]) -> None:
         if config.resume:  # The flags that are not repeated keep the run's values.
             config = parse(stored_config(folder, name if name in RECIPES else None, recipe.Config))
         summary = recipe.train(dataclasses.replace(config, out=folder))
+        if summary is None:
+            raise RunError(f"train(config) of {name} returned nothing. End it with return run.finish(policy).")
         folders.append(folder)
         if os.environ.get("RANK", "0") == "0":
             what = "Estimated return, in a learned model" if summary.get("eval_is_estimate") else "Return"

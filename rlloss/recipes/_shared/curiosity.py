@@ -32,7 +32,7 @@ class CuriosityConfig(WarmupConfig):
     steps: int = 128
     """Steps of each copy in a rollout."""
     warmup_frames: WarmupFrames = 2048
-    """Random steps that only warm up the normalisers, in whole rollouts."""
+    """Random steps, in whole rollouts, for the normalisers and --pretrain-epochs."""
     pretrain_epochs: int = 0
     """Passes of the curiosity term alone over each warm-up rollout."""
     epochs: int = 4
@@ -42,7 +42,7 @@ class CuriosityConfig(WarmupConfig):
     hidden: tuple[int, ...] = (64, 64)
     """The widths of the hidden linear layers."""
     shared_trunk: bool = False
-    """Give the policy and both values one network of ReLUs, with only the last layer apart."""
+    """Give the policy and both values one network, with ReLUs in its linear part and only the last layer apart."""
     lr: float = 2e-3
     """Adam's learning rate for the actor and the value network."""
     anneal: bool = True
@@ -75,7 +75,7 @@ class CuriosityConfig(WarmupConfig):
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
-            **{"envs": 128, "batch_size": 4096, "warmup_frames": 819_200, "image_size": 84},
+            **{"frames": 491_520_000, "envs": 128, "batch_size": 4096, "warmup_frames": 819_200, "image_size": 84},
             **{"hidden": (256, 448), "shared_trunk": True, "lr": 1e-4, "anneal": False, "max_grad_norm": math.inf},
             **{"gamma": 0.999, "rewards": "sign", "normalize_advantage": False, "clip_epsilon": 0.1},
         },

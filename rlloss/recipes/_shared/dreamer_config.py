@@ -72,7 +72,8 @@ class Config(WarmupConfig):
     image_size: int = 32
     """The side of that picture; for convolutions, a multiple of 16."""
     version: Literal["2023", "2025"] = "2023"
-    """The first release of DreamerV3, or the current one: it sets the networks and the loss."""
+    """The first release of DreamerV3, or the current one: it sets the networks, the KL weights, the actor's gradient
+    and the replay critic. The presets 1m to 400m also take that release's optimiser and continuation."""
     harmonize: bool = True
     """Learn the weights of the reconstruction, reward and KL terms."""
     gradient: Literal["reinforce", "dynamics"] | None = None
@@ -161,12 +162,15 @@ class Config(WarmupConfig):
     """The slow critic moves once in this many updates."""
     entropy_coeff: float = 3e-4
     """The weight of the actor's entropy."""
+    kl_weights: tuple[float, float] | None = None
+    """The weights of the dynamics and the representation in the KL; by default the version's. With harmonizers only
+    their ratio counts."""
     free_nats: float = 1.0
     """The KL below which the model is not asked to predict its latent state better."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     former: ClassVar[Mapping[str, Any]] = {"sample_state": False, "smallest_map": 1}
-    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats", "kl_weights")
 
     def check(self) -> None:
         super().check()
