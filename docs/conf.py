@@ -54,5 +54,11 @@ def constructor_signature(app, what, name, obj, options, signature, returns):
     return None
 
 
+def links_to_the_copy(app, name, source):
+    """The pages link to the notebooks where a checkout has them."""
+    source[0] = source[0].replace("](../tutorials/", "](tutorials/")
+
+
 def setup(app):
+    app.connect("source-read", links_to_the_copy)
     app.connect("autodoc-process-signature", constructor_signature)
