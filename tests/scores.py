@@ -19,6 +19,7 @@ SHORTHANDS = {
     "HOPPER": f"--data {OUT}/hopper/experience.npz --env Hopper-v5 --eval-episodes 20",
     "ROOMS": "--env MiniGrid-MultiRoom-N4-S5-v0 --preset minigrid --frames 500000 --compile",
     "MUJOCO": "--preset mujoco",
+    "CHEETAH": "--env HalfCheetah-v5 --preset mujoco --frames 100000 --compile",
     "DMC": "--preset dmc --compile --eval-episodes 20",
     "PIXELS": "--pixels --channels 8 --action-repeat 2 --frames 10000 --updates-per-frame 0.3 --compile "
     "--eval-episodes 20",
