@@ -160,7 +160,10 @@ def run(device):
             key = "loss_model_reward" if name == "TorchRL" else "loss_reward"
             assert math.isclose(update()[key].item(), math.log(BINS), rel_tol=1e-4)
         title += f"; {sizes[0]:,} and {sizes[1]:,} parameters; {time.perf_counter() - start:.0f} s to build"
-        times = race(updates, device, rounds=5, warmup=1)
+        # The last of these calls records the update again.
+        recording = max(peak_memory(updates["rlloss, compiled"], device) for _ in range(8))
+        times = race(updates, device, rounds=21, warmup=1)
         memory = {name: peak_memory(update, device) for name, update in updates.items()}
         memory["rlloss, compiled"] += kept_memory(updates["rlloss, compiled"].func)
         report(title, times, "TorchRL", targets={"rlloss": 1.5, "rlloss, compiled": 3}, memory=memory)
+        print(f"  A call that records peaks at {recording / 2**20:.2f} MiB.")

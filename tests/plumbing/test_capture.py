@@ -53,8 +53,11 @@ def test_work_that_a_capture_cannot_hear_leaves_the_function_as_it_is():
     assert x.tolist() == [1, 1, 1]
 
 
-def test_a_large_function_is_not_captured():
-    assert capture.capture(lambda x: [x.repeat(capture.MOST_BYTES // 2).sum()], [torch.ones(1)]) is None
+@pytest.mark.parametrize("limit", ["MOST_BYTES", "MOST_INPUT_BYTES"])
+def test_a_large_function_is_not_captured(limit, monkeypatch):
+    monkeypatch.setattr(capture, limit, 1000)
+    assert capture.capture(lambda x: [x * 2], [torch.ones(250)]) is not None
+    assert capture.capture(lambda x: [x * 2], [torch.ones(251)]) is None
 
 
 @given(st.lists(st.tuples(st.integers(1, 70), st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=12))

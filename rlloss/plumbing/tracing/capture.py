@@ -1,6 +1,7 @@
 """What a CUDA graph is to a GPU: a compiled function's kernel calls, bound to fixed memory and made again.
 
-On small networks, the tensors that compiled code allocates and views at each call cost more than its kernels.
+On small networks, the tensors that compiled code allocates and views at each call cost more than its kernels. On larger
+ones, the system maps their memory again at each call, page by page.
 """
 
 import threading
@@ -17,8 +18,8 @@ from rlloss.plumbing.torch_internals import version_of
 from rlloss.plumbing.tracing.arena import address, pack
 from rlloss.plumbing.tracing.nests import find
 
-# A capture holds all its intermediate results at once while it is made, and gains nothing on large ones.
-MOST_BYTES = 32 << 20
+# While a capture is made, it holds all its intermediate results at once, and several copies of its inputs.
+MOST_BYTES, MOST_INPUT_BYTES = 256 << 20, 32 << 20
 _DRAWS = {"randn": Tensor.normal_, "randn_like": Tensor.normal_, "rand": Tensor.uniform_, "rand_like": Tensor.uniform_}
 
 
@@ -124,7 +125,7 @@ def _bytes_of(x: Tensor) -> Tensor:
 def capture(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Capture | None:
     """``function(*inputs)`` as a capture, if it is small and a trial repeats it exactly. It changes nothing."""
     memories, versions = [_bytes_of(x) for x in inputs], [version_of(x) for x in inputs]
-    if sum(map(len, memories)) > MOST_BYTES:
+    if sum(map(len, memories)) > MOST_INPUT_BYTES:
         return None
     before = [x.clone() for x in memories]
 
