@@ -51,6 +51,7 @@ from rlloss.estimators.traces import Retrace, VTrace
 from rlloss.networks.ensembles import Ensemble
 from rlloss.networks.targets import Target
 from rlloss.networks.temperature import Temperature
+from rlloss.plumbing.faults import BatchError, check_faults
 from rlloss.plumbing.freezing import frozen
 from rlloss.terms.actors import ClippedSurrogateLoss, QPolicyLoss
 from rlloss.terms.behavior import AdaptiveKLLoss, BehaviorCloningLoss, BehaviorKLLoss
@@ -70,6 +71,7 @@ __all__ = [
     "GAE",
     "AdaptiveKLLoss",
     "AdvantageWeightedLoss",
+    "BatchError",
     "BehaviorCloningLoss",
     "BehaviorKLLoss",
     "CQLLoss",
@@ -144,6 +146,7 @@ __all__ = [
     "VTrace",
     "ValueLoss",
     "WorldModel",
+    "check_faults",
     "data",
     "extending",
     "frozen",

@@ -16,8 +16,8 @@ from rlloss.terms.offline import CloningQPolicyLoss
 class TD3BCLoss(Compose):
     """TD3+BC: ``loss_qvalue`` and ``loss_actor``.
 
-    ``alpha`` weighs the critics' value against the squared distance to the logged action. The other arguments, and
-    the delay, are those of :class:`~rlloss.TD3Loss`.
+    ``alpha`` weighs the critics' value against the squared distance to the logged action, in half-ranges. The
+    other arguments, and the delay, are those of :class:`~rlloss.TD3Loss`.
     """
 
     def __init__(
@@ -42,5 +42,8 @@ class TD3BCLoss(Compose):
             noise_clip=noise_clip,
             deterministic=True,
         )
-        parts = {"qvalue": QValueLoss(critics, target), "actor": CloningQPolicyLoss(actor, critics, alpha=alpha)}
+        parts = {
+            "qvalue": QValueLoss(critics, target),
+            "actor": CloningQPolicyLoss(actor, critics, alpha=alpha, action_spec=action_spec),
+        }
         super().__init__(parts, reduction=reduction, keys=keys)

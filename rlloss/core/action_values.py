@@ -7,16 +7,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.distributions import Categorical, OneHotCategorical
+from torchrl.modules import DistributionalQValueModule
 
 from rlloss.core.context import Context
 from rlloss.core.rows import shape_error
 from rlloss.functional.shapes import as_flag, widen
-from rlloss.networks.ensembles import Ensemble, EnsembleMLP
+from rlloss.networks.ensembles import Backbone, Ensemble
 from rlloss.networks.targets import Target
 from rlloss.plumbing.calls import without_choice
-from rlloss.plumbing.freezing import Frozen, frozen, walk
-from rlloss.plumbing.keys import Key
-from rlloss.plumbing.torch_internals import unobserved
+from rlloss.plumbing.freezing import Frozen, frozen
+from rlloss.plumbing.keys import Key, as_path
+from rlloss.plumbing.torch_internals import own_modules, unobserved
 from rlloss.plumbing.torchrl_internals import has_sparse_mask
 
 
@@ -30,10 +31,40 @@ class CriticKeys:
     action_mask: Key = "action_mask"
 
 
-def is_discrete(critics: Any, keys: CriticKeys) -> bool:
-    """Whether ``critics`` write a value for every action, instead of reading one."""
+def _reads_action(critics: Any, key: Key = "action") -> bool:
+    paths = map(as_path, critics.in_keys)
+    return any(path[: len(as_path(key))] == as_path(key)[: len(path)] or "action" in path for path in paths)
+
+
+def is_discrete(critics: Any, keys: CriticKeys, ctx: Context | None = None) -> bool:
+    """Whether ``critics`` write a value for every action, instead of reading one.
+
+    Under the name ``state_action_value``, that takes a ``ctx`` with a stored action, which they do not read.
+    """
     written = critics.out_keys
-    return keys.state_action_value not in written and keys.action_value in written
+    if keys.state_action_value not in written:
+        return keys.action_value in written
+    return (ctx is None or isinstance(ctx.get(keys.action), Tensor)) and not _reads_action(critics, keys.action)
+
+
+def _find(critics: Any, kinds: Any) -> Any:
+    """The outermost module of these kinds in ``critics``."""
+    modules = [critics.module if isinstance(critics, Frozen) else critics]
+    for module in modules:
+        if issubclass(type(module), kinds):
+            return module
+        modules += filter(lambda child: child is not None, own_modules(module).values())
+    return None
+
+
+def has_members(critics: Any) -> bool:
+    return _find(critics, (Ensemble, Backbone)) is not None
+
+
+def _written_key(critics: Any, key: Key) -> Key:
+    """TorchRL's ``DiscreteIQLLoss`` has its critics write the value of every action as ``state_action_value``."""
+    is_renamed = key == "action_value" and key not in critics.out_keys and "state_action_value" in critics.out_keys
+    return "state_action_value" if is_renamed and not _reads_action(critics) else key
 
 
 def _values_only(critics: Any) -> Any:
@@ -45,15 +76,51 @@ def _values_only(critics: Any) -> Any:
     return frozen(values) if isinstance(critics, Frozen) else values
 
 
+def _split(critics: Any, x: Tensor) -> Tensor:
+    ensemble = _find(critics, (Ensemble, Backbone))
+    if isinstance(ensemble, Ensemble):
+        return x.unflatten(-1, (len(ensemble.members), -1))
+    if ensemble is not None:
+        return x.unsqueeze(-1) if ensemble.out_features is None else x
+    return x.unsqueeze(-2)
+
+
 def by_member(ctx: Context, critics: Any, key: Key, result: TensorDictBase | None = None) -> Tensor:
     """What ``critics`` write at ``key``, as ``[*batch, *agents, members, outputs]``."""
-    x = ctx.columns_of(critics, ctx.run(_values_only(critics)) if result is None else result, key, str(key))
-    for module in walk(critics.module if isinstance(critics, Frozen) else critics):
-        if isinstance(module, Ensemble):
-            return x.unflatten(-1, (len(module.members), -1))
-        if isinstance(module, EnsembleMLP):
-            return x.unsqueeze(-1) if module.out_features is None else x
-    return x.unsqueeze(-2)
+    if _find(critics, DistributionalQValueModule) is not None:
+        raise TypeError(
+            "A DistributionalQValueActor writes logits over atoms, and this needs a value for each action. Use "
+            "CategoricalValueLoss on CategoricalDoubleQ."
+        )
+    result = ctx.run(_values_only(critics)) if result is None else result
+    return _split(critics, ctx.columns_of(critics, result, _written_key(critics, key), str(key)))
+
+
+def member_values(ctx: Context, critics: Any, result: TensorDictBase, key: Key) -> Tensor:
+    """The value that each member of ``critics`` wrote into ``result``, ``[*batch, *agents, members]``."""
+    x = ctx.columns_of(critics, result, key, "state_action_value")
+    ensemble = _find(critics, (Ensemble, Backbone))
+    is_several = False
+    if isinstance(ensemble, Ensemble) and x.shape[-1] > len(ensemble.members):
+        inner = [_find(member, (Ensemble, Backbone)) for member in ensemble.members]
+        is_several = any(each is None or getattr(each, "out_features", None) for each in inner)
+    elif isinstance(ensemble, Backbone) and x.shape[result.ndim :][-2:] == (ensemble.members, ensemble.out_features):
+        is_several, x = x.shape[-1] > 1, x.squeeze(-1)
+    if is_several:
+        raise ValueError(
+            f"Each member of the critics writes several numbers as {key!r}, such as quantiles, and this would read "
+            "them as members. For quantiles use QuantileLoss on TruncatedQuantiles, and aggregate='mean' for the "
+            "actor. If they are members, give each to the Ensemble."
+        )
+    return x
+
+
+def by_outcome(ctx: Context, critics: Any, key: Key) -> Tensor:
+    """What a discrete critic expects of each action, as ``[*batch, *agents, actions, K]`` quantiles or logits."""
+    x = ctx.columns_of(critics, ctx.run(_values_only(critics)), _written_key(critics, key), "action_value")
+    if x.ndim < len(ctx.shape) + 2:
+        raise ValueError(f"The network must write [*batch, actions, K], and it writes {list(x.shape)}.")
+    return x if _find(critics, DistributionalQValueModule) is None else x.mT
 
 
 def chosen(ctx: Context, values: Tensor, key: Key) -> Tensor:
@@ -63,14 +130,17 @@ def chosen(ctx: Context, values: Tensor, key: Key) -> Tensor:
         action = action.to(values.dtype).argmax(-1)
     elif action.shape not in (rows, (*rows, 1)):
         raise shape_error(key, action.shape, f"an index, {list(rows)}, or a one-hot vector of {count},")
-    return values.gather(-1, action.long().reshape(*rows, 1, 1).expand(*values.shape[:-1], 1)).squeeze(-1)
+    else:
+        action = ctx.as_index(key, action, count)
+    return values.gather(-1, action.reshape(*rows, 1, 1).expand(*values.shape[:-1], 1)).squeeze(-1)
 
 
 def q_values(ctx: Context, critics: Any, keys: CriticKeys) -> Tensor:
     """Each member's value of the stored action, ``[*batch, *agents, members]``."""
-    if is_discrete(critics, keys):
-        return chosen(ctx, by_member(ctx, critics, keys.action_value), keys.action)
-    return ctx.columns_of(critics, ctx.run(critics), keys.state_action_value, "state_action_value")
+    if is_discrete(critics, keys, ctx):
+        key = keys.state_action_value if keys.state_action_value in critics.out_keys else keys.action_value
+        return chosen(ctx, by_member(ctx, critics, key), keys.action)
+    return member_values(ctx, critics, ctx.run(critics), keys.state_action_value)
 
 
 def legal_actions(ctx: Context, like: Tensor, key: Key) -> Tensor:

@@ -1,24 +1,23 @@
 """What makes a loss of plain submodules work with TorchRL's updaters and with ``DistributedDataParallel``."""
 
 import functools
-import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rlloss.core.misuse import is_built_in, warn_of_unread
 from rlloss.core.reduction import objectives
-from rlloss.networks.targets import Target, follow
+from rlloss.core.settings import hand_on, set_estimator
+from rlloss.core.updaters import Targets
+from rlloss.networks.targets import follow
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.entries import MASK_KEYS
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, Keys, Renamable, accepted, check_accepted, rename
 from rlloss.plumbing.modes import training_modes
 from rlloss.plumbing.torch_internals import active_ddp
-from rlloss.plumbing.torchrl_internals import LossBase, drop_target_reminder, is_loss_module, target_pairs
+from rlloss.plumbing.torchrl_internals import LossBase, drop_target_reminder, is_loss_module
 
 if TYPE_CHECKING:
     _LossMeta = type
@@ -66,7 +65,7 @@ class _Meta(_LossMeta):
         return loss
 
 
-class AdaptedLoss(Renamable, Tunable, LossBase, metaclass=_Meta):
+class AdaptedLoss(Renamable, Tunable, Targets, LossBase, metaclass=_Meta):
     """The base of ``Loss``."""
 
     if not TYPE_CHECKING:
@@ -82,19 +81,14 @@ class AdaptedLoss(Renamable, Tunable, LossBase, metaclass=_Meta):
 
     def __setattr__(self, name: str, value: Any) -> None:
         built = "_modules" in self.__dict__ and "_initial_keys" not in self.__dict__
-        if built and isinstance(value, int | float) and is_built_in(self) and not hasattr(self, name):
-            warn_of_unread(self, name)
-        super().__setattr__(name, value)
+        if not (built and not hasattr(self, name) and hand_on(self, name, value)):
+            super().__setattr__(name, value)
 
-    def make_value_estimator(self, *args: Any, **kwargs: Any) -> Any:
-        """TorchRL's method, which the built-in losses do not follow: their terms have an ``estimator``."""
-        if is_built_in(self):
-            warnings.warn(
-                f"make_value_estimator changes nothing in a {type(self).__name__}. Assign to a term's estimator, as in "
-                "loss['qvalue'].estimator = other, or loss['qvalue'].estimator.gamma = 0.9.",
-                stacklevel=2,
-            )
-        return super().make_value_estimator(*args, **kwargs)  # type: ignore[misc]
+    def make_value_estimator(self, value_type: Any = None, **settings: Any) -> Any:
+        """As in TorchRL, for a loss with one estimator: set its ``gamma`` or ``lmbda``, or put another in its place."""
+        if set_estimator(self, value_type, settings):
+            return self
+        return super().make_value_estimator(value_type, **settings)  # type: ignore[misc]
 
     def set_keys(self, **keys: Key | None) -> None:
         """Rename entries, as in ``set_keys(action=("agents", "action"))``, in every part and estimator that has them.
@@ -142,38 +136,6 @@ class AdaptedLoss(Renamable, Tunable, LossBase, metaclass=_Meta):
         return [
             name for name, p in self.named_parameters(remove_duplicate=False) if p.requires_grad and p not in awaited
         ]
-
-    def _target_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = []
-        for module in walk(self, leaves=False):
-            if isinstance(module, Target):
-                pairs += module.pairs()
-            elif is_loss_module(module) and not isinstance(module, AdaptedLoss):
-                pairs += target_pairs(module)
-        return pairs
-
-    # TorchRL's SoftUpdate and HardUpdate look among the named children for "target_<x>_params", and then read that
-    # attribute and "<x>_params". Serving views, instead of registering aliases, survives .to(), copies and pickling.
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        yield from super().named_children()
-        if not torch.compiler.is_compiling() and self._target_pairs():
-            yield "target_tracked_params", nn.Identity()
-
-    def children(self) -> Iterator[nn.Module]:
-        return (child for _, child in nn.Module.named_children(self))
-
-    def _tracked(self, side: int) -> TensorDict:
-        pairs = [pair for pair in self._target_pairs() if isinstance(pair[1], nn.Parameter)]
-        return TensorDict({str(position): pair[side] for position, pair in enumerate(pairs)})
-
-    @property
-    def target_tracked_params(self) -> TensorDict:
-        return self._tracked(0)
-
-    @property
-    def tracked_params(self) -> TensorDict:
-        return self._tracked(1)
 
 
 def _key_holders(module: nn.Module) -> list[Any]:

@@ -10,6 +10,7 @@ from torchrl.objectives import LossModule
 from rlloss.core import torchrl_parts
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
+from rlloss.core.misuse import check_parts
 from rlloss.core.parts import Parts
 from rlloss.core.reduction import TD_ERROR, Reduction, Terms, is_objective, objectives, priority
 from rlloss.plumbing.keys import Key, Keys, unique
@@ -51,6 +52,7 @@ class Compose(Loss):
                 torchrl_parts.adopt(part)
         self.parts = Parts(parts, "part")
         self.weights = self.parts.weighted(weights)
+        check_parts(self)
         _ = self.out_keys  # Refuses colliding names now, as far as the parts declare them.
 
     def __getitem__(self, name: str) -> Any:
@@ -113,7 +115,11 @@ class Compose(Loss):
 
     @property
     def in_keys(self) -> list[Key]:
-        return unique(key for part in self.parts.values() for key in getattr(part, "in_keys", ()))
+        parts = [key for part in self.parts.values() for key in getattr(part, "in_keys", ())]
+        return unique([*parts, *self.reads(), *self._spelled_out()])
+
+    def reads(self) -> list[Key]:
+        return []
 
     @property
     def out_keys(self) -> list[Key]:

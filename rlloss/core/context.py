@@ -1,7 +1,6 @@
 """What the terms of one call share."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -13,7 +12,9 @@ from torch.distributions import Categorical, Distribution, Independent
 from rlloss.core.episodes import EpisodeKeys, finite_rows, read_terminated
 from rlloss.core.order import restart_networks
 from rlloss.core.rows import Rows, shape_error
+from rlloss.core.saturation import rescored
 from rlloss.core.successors import successors
+from rlloss.core.unknown import complete_next, leave_out_lost
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import as_dtype
 from rlloss.functional.statistics import both, masked_max, masked_mean, masked_min, summary
@@ -22,20 +23,19 @@ from rlloss.networks.scoring import (
     action_shape,
     add_components,
     as_action,
+    choices_of,
     draw,
     entropy,
     has_entropy,
     is_reparameterized,
     log_prob,
 )
-from rlloss.plumbing.calls import memory_keys
+from rlloss.plumbing.calls import memory_keys, recurrent
 from rlloss.plumbing.coefficients import note_capture
 from rlloss.plumbing.entries import fetch, scratch
-from rlloss.plumbing.first_look import is_first_look
+from rlloss.plumbing.faults import BatchError
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, accepted, missing_key, under_next, unique
-from rlloss.plumbing.torch_internals import own_modules
-from rlloss.plumbing.torchrl_internals import declared_in_keys, is_loss_module
 
 
 class Supplied(NamedTuple):
@@ -60,19 +60,12 @@ class _Estimates(Protocol):
     def _outputs_in(self, ctx: "Context") -> dict[Key, Tensor]: ...
 
 
-def _recurrent(module: nn.Module) -> list[nn.Module]:
-    """The innermost networks below ``module`` that read ``is_init``. TorchRL's losses hold theirs as attributes."""
-    hidden = [x for x in vars(module).values() if isinstance(x, nn.Module)] if is_loss_module(module) else []
-    below = [x for child in (*own_modules(module).values(), *hidden) if child is not None for x in _recurrent(child)]
-    return below or ([module] if "is_init" in declared_in_keys(module) else [])
-
-
 class Context(Rows):
     """One call's view of the batch, which :meth:`Loss.terms <rlloss.Loss.terms>` receives.
 
-    ``ctx[key]`` reads an entry. Time is always the last batch dimension here, and masked rows hold a copy of a valid
-    one, so a term need not think about either. Whatever the methods compute is shared by all parts of a
-    :class:`~rlloss.Compose`: do not change it in place.
+    ``ctx[key]`` reads an entry. Time is always the last batch dimension here, and masked rows hold nothing that a
+    network could not take, so a term need not think about either. Whatever the methods compute is shared by all parts
+    of a :class:`~rlloss.Compose`: do not change it in place.
 
     Attributes:
         batch: The batch as described, a ``TensorDict``.
@@ -89,42 +82,52 @@ class Context(Rows):
         mask: Tensor | None = None,
         mask_key: Key | None = "auto",
         supplied: Supplied | None = None,
-        differentiates: Callable[[nn.Module], bool] | None = None,
+        owner: nn.Module | None = None,
     ) -> None:
-        super().__init__(td, mask=mask, mask_key=mask_key)
-        self.supplied, self._differentiates = supplied or Supplied(), differentiates
+        super().__init__(td, mask=mask, mask_key=mask_key, owner=owner)
+        self.supplied = supplied or Supplied()
+        #: The estimators that have looked for the rows' successors.
+        self.completed: list[nn.Module] = []
+        #: The shapes that :meth:`mean` has been given.
+        self.averaged: list[torch.Size] = []
 
-    def read_by(self, owner: nn.Module, mask_key: Key | None) -> Self:
-        """Prepare the batch for the networks of ``owner``, and warn of a mask that it would overlook."""
-        if self._accelerator is not None:
+    @classmethod
+    def read(
+        cls, owner: nn.Module, td: TensorDictBase, mask_key: Key | None, *, supplied: Supplied | None = None
+    ) -> Self:
+        """``td``, prepared for the networks of ``owner``."""
+        ctx = cls(td, mask_key=mask_key, supplied=supplied, owner=owner)
+        if ctx._accelerator is not None:
             note_capture(owner)
-        if self.shape and self.shape.numel() and self.get("is_init") is not None and (networks := _recurrent(owner)):
-            self.memory = unique(key for network in networks for key in memory_keys(network))
+        flags = fetch(ctx.batch, "mask") if mask_key == "auto" else None
+        fits = isinstance(flags, Tensor) and flags.numel() == ctx.shape.numel()
+        if fits and "mask" not in getattr(owner, "in_keys", ()):
+            raise BatchError(
+                "The batch has an entry 'mask', which may mark padding, or mean 'not done'. On the "
+                f"{type(owner).__name__}, set loss_mask_key = 'mask' to leave out the rows where it is false, or None "
+                "to count every row."
+            )
+        if ctx.shape and ctx.shape.numel() and ctx.get("is_init") is not None and (networks := recurrent(owner)):
+            ctx.memory = unique(key for network in networks for key in memory_keys(network))
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]
-            restart_networks(self, names[0] if names else EpisodeKeys())
-        if mask_key == "auto" and self.mask is None and isinstance(flags := fetch(self.batch, "mask"), Tensor):
-            fits = flags.numel() == self.shape.numel() and "mask" not in getattr(owner, "in_keys", ())
-            if fits and is_first_look(owner, "root mask"):
-                warnings.warn(
-                    "The batch has an entry 'mask', which is not used: it may mark padding, or mean 'not done'. Set "
-                    "loss_mask_key = 'mask' to leave out the rows where it is false, or None to count every row.",
-                    stacklevel=2,
-                )
-        return self
+            restart_networks(ctx, names[0] if names else EpisodeKeys())
+        return ctx
 
     def differentiates(self, component: nn.Module) -> bool:
         """Whether any part of the loss that is being called says so in :meth:`Loss.differentiates`."""
-        return self._differentiates is None or self._differentiates(component)
+        return getattr(self.owner, "differentiates", lambda _: True)(component)
 
     def over(self, td: TensorDictBase, mask: Tensor | None = None) -> "Context":
         """A context for a derived batch, such as a dream, in which only ``mask`` says which rows count."""
-        derived = Context(td, mask=mask, mask_key=None, differentiates=self._differentiates)
+        derived = Context(td, mask=mask, mask_key=None, owner=self.owner)
         derived.memory = self.memory
         return derived
 
     def replacing(self, entries: Mapping[Key, Any]) -> "Context":
         """A context for the same rows and masks, with other ``entries``."""
-        return self.over(scratch(self.batch, entries), self.mask if self.agent_mask is None else self.agent_mask)
+        same = self.over(scratch(self.batch, entries), self.mask if self.agent_mask is None else self.agent_mask)
+        same._same_as = self
+        return same
 
     def following(self, in_keys: list[Key], keys: Any = None) -> "Context":
         """A context for the ``"next"`` entries, for a term that learns from the next observation.
@@ -133,6 +136,7 @@ class Context(Rows):
         the term's ``tensor_keys``, if it can rename the flags.
         """
         keys = keys or EpisodeKeys()
+        leave_out_lost(self, keys, in_keys)
         terminated = read_terminated(self, keys).reshape(*self.shape, -1).any(-1)
         finite = torch.ones_like(terminated)
         for key in in_keys:
@@ -142,6 +146,7 @@ class Context(Rows):
     def successors(self, in_keys: Sequence[Key], keys: Any = None) -> TensorDictBase:
         """The ``"next"`` entries for a network that reads ``in_keys``; a terminated row holds its own observation."""
         keys = keys or EpisodeKeys()
+        complete_next(self, keys, in_keys)
         for key in in_keys:
             if key != keys.is_init and key not in self.memory:
                 self[under_next(key)]  # Names the whole key if it is missing; the network would only know its end.
@@ -171,11 +176,22 @@ class Context(Rows):
 
     def _action(self, dist: Any, key: Key) -> Tensor:
         action, expected = self[key], action_shape(dist)
-        if action.shape == expected:
-            return as_action(dist, action)
-        if (*action.shape, 1) == expected or action.shape == (*expected, 1):
-            return as_action(dist, action.reshape(expected))
-        raise shape_error(key, action.shape, f"the shape of the actor's actions, {list(expected)},")
+        if action.shape != expected and not ((*action.shape, 1) == expected or action.shape == (*expected, 1)):
+            raise shape_error(key, action.shape, f"the shape of the actor's actions, {list(expected)},")
+        action = action if action.shape == expected else action.reshape(expected)
+        if (count := choices_of(dist)) is not None:
+            action = self.as_index(key, action, count)
+        return as_action(dist, action)
+
+    def as_index(self, key: Key, action: Tensor, count: int) -> Tensor:
+        """A stored choice among ``count`` actions as integers. One out of range would bring a GPU down."""
+        index = action.long().clamp(0, count - 1)
+        self.refuse(
+            index != action,
+            f"{key!r} must hold whole numbers from 0 to {count - 1}, one for each of the network's outputs. Subtract "
+            "the first action's number, or mask the rows that hold no action.",
+        )
+        return index
 
     def _log_prob(self, actor: Any, key: Key) -> Tensor:
         dist = self.dist(actor)
@@ -213,7 +229,8 @@ class Context(Rows):
             old = self.as_column(key, self[key], new.unsqueeze(-1)).squeeze(-1)
         else:
             old = add_components([self._stored_score(part, log_prob_key(name)) for name, part in dist.dists.items()])
-        return new - stop_gradient(as_dtype(old, new.dtype))
+        old = rescored(self, actor, action_key, as_dtype(old, new.dtype))
+        return new - stop_gradient(old)
 
     def _entropy(self, actor: Any) -> Tensor:
         dist = self.dist(actor)
@@ -235,6 +252,7 @@ class Context(Rows):
 
     def mean(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean of ``x``, ``[*batch, ...]``, over the valid rows that ``mask`` also selects; 0 if there are none."""
+        self.averaged.append(x.shape)
         return masked_mean(x, both(self.mask_for(x), mask))
 
     def min(self, x: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -1,17 +1,14 @@
 """Where episodes end, where a recursion over time is cut, and what follows a row."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlloss.core.rows import Rows
 from rlloss.functional.shapes import as_flag, pad_right
-from rlloss.functional.statistics import select
-from rlloss.plumbing.first_look import is_first_look
 from rlloss.plumbing.keys import Key, MissingKeyError, missing_key, under_next
 
 
@@ -58,22 +55,9 @@ def _last_steps(rows: Rows, keys: Any, steps: Tensor) -> tuple[Callable[[Tensor]
     return at_last, same
 
 
-def warn_of_flags_left_behind(owner: nn.Module, rows: Rows, keys: Any) -> None:
-    steps = rows.get(keys.steps_to_next_obs)
-    if steps is None or not rows.shape or not steps.numel() or not is_first_look(owner, "n steps", steps):
-        return
-    short = features(rows, steps < steps.max()).all(-1) & ~features(rows, read_done(rows, keys)).any(-1)
-    if select(short & ~_last_steps(rows, keys, steps)[1], rows.mask, False).any():
-        warnings.warn(
-            f"Some rows span fewer steps than others ({keys.steps_to_next_obs!r}) and are not done, so they would "
-            "bootstrap past their episode's end. MultiStep leaves the flags behind: give it done_keys=['done'].",
-            stacklevel=2,
-        )
-
-
 def read_terminated(rows: Rows, keys: Any, like: Tensor | None = None) -> Tensor:
     """The ``terminated`` flags, ``[*batch, *agents, 1]``, derived from the other two if need be."""
-    terminated = _stored_terminated(rows, keys, like)
+    terminated = stored_terminated(rows, keys, like)
     key = getattr(keys, "steps_to_next_obs", None)
     if (steps := rows.get(key)) is None or not rows.shape or not terminated.numel():
         return terminated
@@ -82,7 +66,7 @@ def read_terminated(rows: Rows, keys: Any, like: Tensor | None = None) -> Tensor
     return terminated | (at_last(terminated) & pad_right(found, terminated.ndim))
 
 
-def _stored_terminated(rows: Rows, keys: Any, like: Tensor | None) -> Tensor:
+def stored_terminated(rows: Rows, keys: Any, like: Tensor | None) -> Tensor:
     terminated = _flag(rows, keys.terminated, like)
     if terminated is not None:
         return terminated

@@ -7,17 +7,20 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlloss.core import n_steps
 from rlloss.core.context import Context, Supplied
-from rlloss.core.episodes import EpisodeKeys, read_done, read_terminated, warn_of_flags_left_behind
-from rlloss.core.order import following_rows, read_gaps, warn_of_breaks
+from rlloss.core.episodes import EpisodeKeys, read_terminated
+from rlloss.core.literal_keys import literal_keys
+from rlloss.core.order import read_cuts
 from rlloss.core.successors import successors
+from rlloss.core.unknown import complete_next, leave_out_lost
 from rlloss.functional.gradients import stop_gradient
-from rlloss.functional.shapes import as_flag
-from rlloss.functional.statistics import select
+from rlloss.functional.shapes import as_dtype, as_flag, pad_right
 from rlloss.plumbing.calls import call, check_keyed
 from rlloss.plumbing.coefficients import Tunable
-from rlloss.plumbing.entries import fetch, put, scratch
-from rlloss.plumbing.keys import Key, Keys, Renamable, missing_key, under_next, unique
+from rlloss.plumbing.entries import scratch
+from rlloss.plumbing.faults import Flag
+from rlloss.plumbing.keys import Key, Keys, Renamable, under_next, unique
 from rlloss.plumbing.modes import training_modes, using
 from rlloss.plumbing.torchrl_internals import EstimatorBase
 
@@ -71,11 +74,17 @@ class Estimator(Renamable, Tunable, EstimatorBase):
         """What is read under ``"next"`` to value a row's successor."""
         return [self.tensor_keys.value] if self.value is None else list(self.value.in_keys)
 
+    def reads(self) -> list[Key]:
+        """Further entries that the estimator reads. Those that :meth:`estimate` spells out count without it."""
+        return []
+
     @property
     def in_keys(self) -> list[Key]:
         keys = self.tensor_keys
         read = [keys.reward, keys.done, keys.terminated, *self.next_keys()]
-        return unique(under_next(key) for key in read + ([keys.continuation] if keys.continuation else []))
+        following = map(under_next, read + ([keys.continuation] if keys.continuation else []))
+        spelled = [key for method in (type(self).estimate, type(self).outputs) for key in literal_keys(method)]
+        return unique([*following, *self.reads(), *spelled])
 
     @property
     def out_keys(self) -> list[Key]:
@@ -87,6 +96,7 @@ class Estimator(Renamable, Tunable, EstimatorBase):
 
     def next_value(self, rows: Context, following: TensorDictBase | None = None) -> Tensor:
         """The value of each row's successor, ``[*batch, *agents, 1]``; on a terminated row it means nothing."""
+        self._complete(rows)
         if self.value is None or rows.supplied.values:
             return rows.column(under_next(self.tensor_keys.value))
         following = self.successors(rows) if following is None else following
@@ -100,46 +110,44 @@ class Estimator(Renamable, Tunable, EstimatorBase):
     def successors(self, rows: Context) -> TensorDictBase:
         """The entries under ``"next"``, safe to pass through a network: a terminated row holds its own observation."""
         keys = self.tensor_keys
-        return self._with_next_rows(rows, successors(rows, keys, read_terminated(rows, keys), reads=self.next_keys()))
+        self._complete(rows)
+        return successors(rows, keys, read_terminated(rows, keys), reads=self.next_keys())
 
-    def _with_next_rows(self, rows: Context, following: TensorDictBase) -> TensorDictBase:
-        """``following``, with what the batch stores only at the root."""
-        keys = self.tensor_keys
-        for key in self.next_keys():
-            if fetch(following, key) is None and rows.get(key) is not None and key not in rows.memory:
-                if not rows.shape or not isinstance(rows[key], Tensor):
-                    raise missing_key(under_next(key), rows.batch)
-                put(following, key, following_rows(self, rows, keys, key))
-        return following
+    def _complete(self, rows: Context) -> None:
+        """Find each row's successor, or leave the row out. Whichever method is asked first does so."""
+        if not rows.supplied.values and self not in rows.completed:
+            rows.completed.append(self)
+            rows.once(self._find_successors, rows)  # With gradients if the call has them, whoever asks.
+
+    def _find_successors(self, rows: Context) -> None:
+        reads = self.next_keys()
+        (leave_out_lost if reads == [self.tensor_keys.value] else complete_next)(rows, self.tensor_keys, reads)
 
     def transition(self, rows: Context, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The reward, the ``terminated`` flags and the discount, to go with the values ``like``."""
         keys = self.tensor_keys
-        gamma = self.gamma
-        if (steps := rows.get(keys.steps_to_next_obs)) is not None:
-            warn_of_flags_left_behind(self, rows, keys)
-            gamma = gamma ** rows.as_column(keys.steps_to_next_obs, steps, like).to(gamma.dtype)
+        self._complete(rows)
+        gamma, reward = self.gamma, rows.column(under_next(keys.reward), like)
+        if rows.get(keys.steps_to_next_obs) is not None:
+            gamma = n_steps.discount(rows, keys, gamma, like)
+        gamma = as_dtype(gamma, reward.dtype)
         if rows.supplied.continuation is not None:
             gamma = gamma * rows.supplied.continuation
         elif keys.continuation is not None:
             gamma = gamma * rows.column(under_next(keys.continuation), like)
-        return rows.column(under_next(keys.reward), like), read_terminated(rows, keys, like), gamma
+        if rows.unknown is not None:
+            # The row's target is then its own value, which teaches nothing to a caller that overlooks the mask.
+            unknown = pad_right(rows.unknown, reward.ndim)
+            reward, gamma = reward.masked_fill(unknown, 0), torch.where(unknown, 1.0, gamma)
+        return reward, read_terminated(rows, keys, like), gamma
 
     def cuts(self, rows: Context, like: Tensor, *, episodic: bool = True) -> Tensor:
         """The rows after which a recursion over time stops, shaped as ``like``."""
-        keys = self.tensor_keys
-        done = read_done(rows, keys, like)
-        cuts = done | read_gaps(rows, keys, like) if episodic else read_gaps(rows, keys, like, across=done)
-        if (steps := rows.get(keys.steps_to_next_obs)) is not None:
-            # An n-step reward holds the following rows' rewards already.
-            cuts = cuts | rows.as_column(keys.steps_to_next_obs, as_flag(steps - 1), like)
-        warn_of_breaks(self, rows, cuts if episodic else cuts | done)
-        return cuts
+        self._complete(rows)
+        return read_cuts(rows, self.tensor_keys, like, episodic=episodic)
 
     def _read(self, td: TensorDictBase, params: Any, target_params: Any) -> Context:
-        return Context(td, mask_key=self.loss_mask_key, supplied=Supplied(params, target_params)).read_by(
-            self, self.loss_mask_key
-        )
+        return Context.read(self, td, self.loss_mask_key, supplied=Supplied(params, target_params))
 
     def _outputs_in(self, ctx: Context) -> dict[Key, Tensor]:
         with torch.no_grad():
@@ -148,6 +156,7 @@ class Estimator(Renamable, Tunable, EstimatorBase):
     def _estimate_in(self, ctx: Context) -> Tensor:
         if type(self).value_estimate is Estimator.value_estimate:
             return self.estimate(ctx)
+        self._complete(ctx)
         return self.value_estimate(scratch(ctx.batch))
 
     def _target_in(self, ctx: Context) -> Tensor:
@@ -159,10 +168,10 @@ class Estimator(Renamable, Tunable, EstimatorBase):
 
         ``target_params`` is how TorchRL's functional losses pass the value network's target weights.
         """
-        rows = self._read(tensordict, None, target_params)
-        with training_modes():
-            target = self.estimate(rows)
-        return rows.restore(select(target, rows.mask_for(target)))
+        with Flag(type(self).__name__) as flag, training_modes():
+            rows = self._read(tensordict, None, target_params)
+            target = rows.result(self.estimate(rows))
+        return flag.spoil({"target": target})["target"]
 
     def outputs(self, rows: Context) -> dict[Key, Tensor]:
         """What a call writes, by key. List the same keys in ``out_keys``."""
@@ -176,13 +185,22 @@ class Estimator(Renamable, Tunable, EstimatorBase):
         target_params: TensorDictBase | None = None,
     ) -> TensorDictBase:
         """Write the detached results into ``tensordict`` and return it; if it is locked, into a shallow copy."""
-        with torch.no_grad(), training_modes():
+        with Flag(type(self).__name__) as flag, torch.no_grad(), training_modes():
             rows = self._read(tensordict, params, target_params)
             outputs = self.outputs(rows)
-        tensordict = scratch(tensordict) if tensordict.is_locked else tensordict
-        for key, x in outputs.items():
-            tensordict.set(key, stop_gradient(rows.restore(select(x, rows.mask_for(x)))))
-        return tensordict
+        return write_results(tensordict, rows, outputs, flag)
+
+
+def write_results(td: TensorDictBase, rows: Context, outputs: dict[Key, Tensor], flag: Flag) -> TensorDictBase:
+    """``td`` with an estimator's ``outputs``, and TorchRL's mask for the rows whose successor is unknown."""
+    results = flag.spoil({key: stop_gradient(rows.result(x)) for key, x in outputs.items()})
+    td = scratch(td) if td.is_locked else td
+    for key, x in results.items():
+        td.set(key, x)
+    if rows.unknown is not None:
+        known, before = ~rows.restore(rows.unknown), td.get("shifted_valid", None)
+        td.set("shifted_valid", known if before is None else as_flag(before) & pad_right(known, before.ndim))
+    return td
 
 
 _share_old_names(Estimator)

@@ -9,13 +9,17 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlloss.core.adaptation import AdaptedLoss
+from rlloss.core.broadcasts import checked_terms
+from rlloss.core.constants import detach_stored
 from rlloss.core.context import Context
 from rlloss.core.literal_keys import literal_keys
-from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, check_terms, priority, reduce_term
+from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, priority, reduce_term
+from rlloss.networks.noise import let_noise_learn
 from rlloss.networks.targets import follow
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
 from rlloss.plumbing.entries import new_batch, put
+from rlloss.plumbing.faults import Flag
 from rlloss.plumbing.freezing import keeping_statistics
 from rlloss.plumbing.keys import Key, Keys, accepted, unique
 from rlloss.plumbing.modes import training_modes
@@ -85,16 +89,20 @@ class Loss(AdaptedLoss):
     def reads(self) -> list[Key]:
         """The entries read from the batch itself; by default, this loss's own keys that no network of it writes.
 
-        Keys that :meth:`terms` spells out, as in ``ctx["advantage"]``, count too.
+        Keys that :meth:`terms` spells out, as in ``ctx["advantage"]``, count without it.
         """
         written = [key for child in self.children() for key in getattr(child, "out_keys", ())]
         own = [getattr(self.tensor_keys, name) for name in accepted(self) if name not in OPTIONAL_KEYS]
-        return [key for key in own if key is not None and key not in written] + literal_keys(type(self).terms)
+        return [key for key in own if key is not None and key not in written]
 
     @property
     def in_keys(self) -> list[Key]:
         """The entries that the networks and the terms read. Optional ones, such as masks, are not listed."""
-        return unique([*(key for child in self.children() for key in getattr(child, "in_keys", ())), *self.reads()])
+        networks = [key for child in self.children() for key in getattr(child, "in_keys", ())]
+        return unique([*networks, *self.reads(), *self._spelled_out()])
+
+    def _spelled_out(self) -> list[Key]:
+        return [key for kind in type(self).__mro__ if "terms" in vars(kind) for key in literal_keys(kind.terms)]  # type: ignore[attr-defined]
 
     @property
     def out_keys(self) -> list[Key]:
@@ -106,13 +114,15 @@ class Loss(AdaptedLoss):
 
     def context(self, batch: TensorDictBase) -> Context:
         """The view of ``batch`` that a call would pass to :meth:`terms`."""
-        ctx = Context(batch, mask_key=self.loss_mask_key, differentiates=self.differentiates)
+        ctx = Context.read(self, batch, self.loss_mask_key)
         if ctx.shape.numel() == 0:
             raise ValueError(
                 f"{type(self).__name__} got an empty batch, of shape {list(ctx.shape)}. Collect data first."
             )
         ctx.reduction = check_reduction(self.reduction)
-        return ctx.read_by(self, self.loss_mask_key)
+        detach_stored(ctx, self)
+        let_noise_learn(self)
+        return ctx
 
     def priority_weight(self, ctx: Context) -> Tensor | None:
         """The rows' importance weights from a prioritized buffer, ``[*batch]``, if the batch has them."""
@@ -123,12 +133,13 @@ class Loss(AdaptedLoss):
         return ctx.as_column(key, weight.detach(), weight.new_empty((*ctx.shape, 1))).squeeze(-1)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        ctx = self.context(tensordict)
-        terms = dict(check_terms(self, self.terms(ctx)))
+        with Flag(type(self).__name__) as flag:
+            ctx = self.context(tensordict)
+            terms = dict(checked_terms(self, ctx))
         ctx.forget()
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
-        output = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
+        output = flag.spoil({name: reduce_term(ctx, name, term, weight) for name, term in terms.items()})
         self._satisfy_ddp(output)
         if error is not None:
             ctx.write(self.tensor_keys.priority, priority(ctx, error))
@@ -147,13 +158,15 @@ class Loss(AdaptedLoss):
 
         Call it when you log. It leaves the batch, the running statistics and the random state as they were.
         """
-        with torch.no_grad(), PrivateDraws(gpus_of(self)), training_modes(), keeping_statistics(self):
+        flag = Flag(type(self).__name__)
+        with flag, torch.no_grad(), PrivateDraws(gpus_of(self)), training_modes(), keeping_statistics(self):
             ctx = self.context(batch)
             ctx.reduction = "mean"
             terms = {**self.terms(ctx), **self.diagnose(ctx)}
             terms.pop(TD_ERROR, None)
             weight = self.priority_weight(ctx)
-            return TensorDict({name: reduce_term(ctx, name, term, weight) for name, term in terms.items()})
+            means = {name: reduce_term(ctx, name, term, weight) for name, term in terms.items()}
+        return TensorDict(flag.spoil(means))
 
     def trained_parameters(self) -> list[nn.Parameter]:
         """The parameters that some objective reaches, each once: what to give an optimiser."""
@@ -163,7 +176,7 @@ class Loss(AdaptedLoss):
     def update_targets(self, tau: float) -> None:
         """Move every target below this loss: ``target <- (1 - tau) * target + tau * source``, in one fused call.
 
-        Parameters and floating-point buffers are averaged, and other buffers copied.
+        Weights and batch norm's statistics are averaged, and other buffers, such as a normaliser's, are copied.
         """
         pairs = self._target_pairs()
         if not pairs:

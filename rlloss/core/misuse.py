@@ -1,55 +1,79 @@
 """Set-ups that would run without an error, and not do what they say."""
 
-import inspect
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from rlloss.core.action_values import has_members
 from rlloss.core.reduction import is_objective
-from rlloss.plumbing.coefficients import Tunable
+from rlloss.networks.targets import Target
+from rlloss.plumbing.freezing import walk
+from rlloss.plumbing.torchrl_internals import is_loss_module, learning_groups, networks_of
 
 
-def is_built_in(loss: nn.Module) -> bool:
-    """A subclass of the user's may read whatever it likes."""
-    return type(loss).__module__.startswith("rlloss.")
+def _torchrl_losses(loss: nn.Module) -> list[nn.Module]:
+    return [module for module in walk(loss) if is_loss_module(module) and not hasattr(type(module), "trains")]
 
 
-def _paths_to(name: str, module: nn.Module, path: str) -> list[str]:
-    found = [f"{path}.{name}"] if isinstance(module, Tunable) and name in module.coefficient_names() else []
-    for step, child in nn.Module.named_children(module):
-        if step == "parts":
-            found += [x for key, part in child.named_children() for x in _paths_to(name, part, f"{path}[{key!r}]")]
-        else:
-            found += _paths_to(name, child, f"{path}.{step}")
-    return found
+def _check_copies(loss: Any) -> None:
+    modules = walk(loss)
+    read = {p for x in modules for p in (x.source if isinstance(x, Target) else x).parameters(isinstance(x, Target))}
+    for theirs in _torchrl_losses(loss):
+        copied = {p for network in networks_of(theirs) for p in network.parameters()} - set(theirs.parameters())
+        trained = {p for x in modules if hasattr(type(x), "trains") for p in _declared(x)}
+        if any(p.requires_grad and p in read and p not in trained for p in copied):
+            raise ValueError(
+                f"TorchRL's {type(theirs).__name__} trains copies of the critic that it was given, so another part "
+                "would read a network that never learns. Use rlloss's loss for that algorithm, which trains the "
+                "critics themselves."
+            )
 
 
-def warn_of_unread(loss: nn.Module, name: str) -> None:
-    """Warn if the new attribute ``name`` is a setting that ``loss`` has handed on to its parts."""
-    paths = _paths_to(name, loss, "loss")
-    if paths or name in inspect.signature(type(loss).__init__).parameters:
-        instead = " and ".join(paths) or "a part's coefficient or loss.weights[PART], or build a new loss"
-        warnings.warn(f"Setting {name} on a {type(loss).__name__} changes nothing. Set {instead}.", stacklevel=3)
+def _declared(loss: Any) -> list[Tensor]:
+    try:
+        return [p for route in loss.trains().values() for module in route for p in module.parameters()]
+    except NotImplementedError:
+        return []
+
+
+def _check_quantiles(loss: nn.Module) -> None:
+    """A single network's columns may be members or quantiles. A term that fits it as quantiles tells which."""
+    terms = [module for module in walk(loss) if is_loss_module(module) and "critics" in module._modules]
+    fitted = [
+        term.critics for term in terms if getattr(term, "fits_distribution", False) and not has_members(term.critics)
+    ]
+    for term in terms:
+        if getattr(term, "aggregate", "mean") != "mean" and any(term.critics is critics for critics in fitted):
+            raise ValueError(
+                f"{type(term).__name__}(aggregate={term.aggregate!r}) would climb one quantile of critics that another "
+                "part fits as a distribution. Pass aggregate='mean'."
+            )
+
+
+def check_parts(loss: nn.Module) -> None:
+    """Refuse parts that do not fit each other."""
+    if _torchrl_losses(loss):
+        _check_copies(loss)
+    _check_quantiles(loss)
 
 
 def check_served(loss: Any, parameters: Iterable[Tensor]) -> None:
     """Check that each objective that ``loss`` declares would train one of the optimisers' ``parameters``."""
     try:
-        routes = loss.trains()
+        routes = {name: [p for module in route for p in module.parameters()] for name, route in loss.trains().items()}
     except NotImplementedError:
         return
-    served, idle = set(parameters), []
-    for name, modules in routes.items():
+    for name in routes:
         if not is_objective(name):
             raise ValueError(f"trains() names {name!r}, a metric. An objective's name must start with 'loss_'.")
-        reached = [p for module in modules for p in module.parameters() if p.requires_grad]
-        if reached and served.isdisjoint(reached):
-            idle.append(name)
+    for theirs in _torchrl_losses(loss):
+        routes |= {f"{type(theirs).__name__}.{name}": group for name, group in learning_groups(theirs).items()}
+    served = set(parameters)
+    idle = [name for name, route in routes.items() if any(p.requires_grad for p in route) and served.isdisjoint(route)]
     if idle:
-        warnings.warn(
-            f"The optimiser holds no parameter of {', '.join(idle)}, which will train nothing. Give it "
-            "loss.trained_parameters(), or update a Compose of only the parts that you mean.",
-            stacklevel=3,
+        raise ValueError(
+            f"The optimiser holds no parameter of {', '.join(idle)}, which would train nothing. Give it "
+            "loss.trained_parameters(), or update a Compose of only the parts that you mean. To hold a network still, "
+            "call requires_grad_(False) on it."
         )

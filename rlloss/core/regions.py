@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import is_objective, reduce_term, total
+from rlloss.core.rollback import Statistics
 from rlloss.functional.gradients import intercept_constants
 from rlloss.networks.scoring import map_tensors
 from rlloss.plumbing.devices import gpus_of
@@ -27,13 +28,14 @@ class Region:
     Attributes:
         objective: The mean objective at theta0, with its graph.
         ctx: The batch at theta0.
+        statistics: The running statistics from before, for a step that is refused.
     """
 
     #: What multiplies the loss's objectives.
     scale = 1.0
 
     def __init__(self, loss: Loss, batch: Context) -> None:
-        self.loss = loss
+        self.loss, self.statistics = loss, Statistics(loss)
         self._networks = walk(loss)
         self._gpus = gpus_of(loss)
         draws = PrivateDraws(self._gpus)

@@ -6,14 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
-from torch import Tensor
+from torch import Tensor, nn
 
+from rlloss.core.padding import after_padding, fill_masked, mend_agents, sequence_reader
 from rlloss.functional.shapes import as_dtype, as_flag, pad_right, widen
-from rlloss.functional.statistics import both
+from rlloss.functional.statistics import both, select
 from rlloss.networks.scoring import map_tensors
 from rlloss.plumbing.calls import Memo, call, output
-from rlloss.plumbing.devices import accelerator_of, capturing
-from rlloss.plumbing.entries import MASK_KEYS, dim_names, fetch, map_leaves, mask_keys_for, put, scratch
+from rlloss.plumbing.devices import accelerator_of, moved
+from rlloss.plumbing.entries import MASK_KEYS, dim_names, fetch, mask_keys_for, put, scratch
+from rlloss.plumbing.faults import refuse_if
 from rlloss.plumbing.freezing import Frozen, frozen_now
 from rlloss.plumbing.keys import Key, MissingKeyError, as_path, missing_key
 
@@ -40,21 +42,33 @@ def _same(a: Any, b: Any) -> bool:
 
 
 class Rows:
-    """A batch with time as its last dimension, a valid row in place of each masked one, and shared results.
+    """A batch with time as its last dimension, masked rows that any network can take, and shared results.
 
     Attributes:
-        batch: A plain copy of the batch, in which every masked row repeats a valid one.
+        batch: A plain copy of the batch, with its masked rows mended.
+        source: The batch as it was given.
         mask: Which rows count, ``[*batch]``, or ``None`` if all do.
         agent_mask: Which agents count in each row, ``[*batch, *agents]``, if the batch's mask says so.
+        unknown: The rows that were left out of ``mask`` because their successor is unknown, or ``None``.
     """
 
     #: The entries that the recurrent networks which read this batch carry from step to step.
     memory: Sequence[Key] = ()
+    unknown: Tensor | None = None
+    #: Another view of the same rows, which leaves out what this one does.
+    _same_as: "Rows | None" = None
 
-    def __init__(self, td: TensorDictBase, *, mask: Tensor | None = None, mask_key: Key | None = "auto") -> None:
+    def __init__(
+        self,
+        td: TensorDictBase,
+        *,
+        mask: Tensor | None = None,
+        mask_key: Key | None = "auto",
+        owner: nn.Module | None = None,
+    ) -> None:
         if not is_tensor_collection(td):
             raise TypeError(f"The batch must be a TensorDict, not a {type(td).__name__}.")
-        self.batch = scratch(td)
+        self.source, self.batch, self.owner = td, scratch(td), owner
         self.shape = self.batch.batch_size
         self._accelerator = accelerator_of(self.batch)
         derived = mask is not None
@@ -63,12 +77,6 @@ class Rows:
         for key in mask_keys_for(mask_key):
             if (stored := self.get(key) if mask_key == "auto" else self[key]) is not None:
                 mask = both(mask, self._flags(key, stored))
-        agent_mask = None
-        if mask is not None and mask.ndim > len(self.shape):
-            agent_mask, mask = mask, mask.flatten(len(self.shape)).any(-1)
-            self.batch = _mend_agents(self.batch, agent_mask)
-        if mask is not None and mask.numel():
-            self.batch = _fill_masked(self.batch, mask, MASK_KEYS if mask_key in ("auto", None) else (mask_key,))
 
         names = dim_names(self.batch)
         self._time_dim = names.index("time") if "time" in names[:-1] else None
@@ -76,18 +84,54 @@ class Rows:
             order = [dim for dim in range(len(self.shape)) if dim != self._time_dim] + [self._time_dim]
             self.batch = self.batch.permute(order)
             self.shape = self.batch.batch_size
-            mask = None if mask is None else mask.permute(order)
-            agent_mask = None if agent_mask is None else agent_mask.movedim(self._time_dim, len(order) - 1)
-        self.mask, self.agent_mask = mask, agent_mask
-        if (is_init := self.get("is_init")) is not None:
-            # TorchRL's recurrent modules misread integers, and must not carry the padding into the rows that count.
-            restarts = None if derived or mask is None or not self.shape else _resumptions(mask)
-            is_init = as_flag(is_init)
-            put(self.batch, "is_init", is_init if restarts is None else is_init | pad_right(restarts, is_init.ndim))
+            mask = None if mask is None else mask.movedim(self._time_dim, len(order) - 1)
+
+        self.mask, self.agent_mask = mask, None
+        if mask is not None and mask.ndim > len(self.shape):
+            self.mask, self.agent_mask = mask.flatten(len(self.shape)).any(-1), mask
+            self.batch = mend_agents(self.batch, mask)
+        self._mend(mask_key, restart=not derived)
         self._grad_enabled = torch.is_grad_enabled()
         self._results: list[tuple[Any, Any, Any]] = []
         self._memo: Memo = []
         self.written: dict[Key, Tensor] = {}
+
+    def _mend(self, mask_key: Key | None, *, restart: bool) -> None:
+        mask, restarts = self.mask, None
+        if mask is not None and mask.numel():
+            if restart and self.shape and self.get("is_init") is not None:
+                restarts = after_padding(self.batch, mask, is_padding=mask_key == "auto" or mask_key in MASK_KEYS)
+            reader = None if self.owner is None else sequence_reader(self.owner)
+            self.batch = fill_masked(self.batch, mask, MASK_KEYS if mask_key in ("auto", None) else (mask_key,), reader)
+        if (is_init := self.get("is_init")) is not None:
+            # TorchRL's recurrent modules misread integers, and must not carry the padding into the rows that count.
+            is_init = as_flag(is_init)
+            put(self.batch, "is_init", is_init if restarts is None else is_init | pad_right(restarts, is_init.ndim))
+
+    def leave_out(self, unknown: Tensor) -> None:
+        """From now on, do not count the rows ``unknown``, ``[*batch]``."""
+        self.unknown = unknown if self.unknown is None else self.unknown | unknown
+        self.mask = both(self.mask, ~unknown)
+        self.agent_mask = None if self.agent_mask is None else both(self.agent_mask, ~unknown)
+        if self._same_as is not None:
+            self._same_as.leave_out(unknown)
+
+    def refuse(self, bad: Tensor, cause: str) -> None:
+        """Refuse the batch with a :class:`~rlloss.BatchError` if ``bad``, ``[*batch, ...]``, holds on a valid row.
+
+        It works on any device and inside a graph, and never waits. ``cause`` should also name the way out.
+        """
+        if bad.shape[: len(self.shape)] != self.shape or not bad.numel():
+            return refuse_if(bad.any(), cause)
+        bad = select(bad, self.mask_for(bad), False).reshape(*self.shape, -1).any(-1)
+        return refuse_if(self.restore(bad), cause)
+
+    def result(self, x: Tensor) -> Tensor:
+        """``x`` as an estimator gives it: in the caller's layout, with zero on the rows that the caller masked."""
+        mask = self.mask_for(x)
+        if mask is not None and self.unknown is not None:
+            mask = mask | pad_right(self.unknown, mask.ndim)
+        return self.restore(select(x, mask))
 
     def _flags(self, key: Key, x: Tensor) -> Tensor:
         """A mask as ``[*batch]`` or ``[*batch, *agents]``."""
@@ -115,7 +159,7 @@ class Rows:
         if self._accelerator is None or not isinstance(entry, Tensor) or not entry.is_cpu:
             return entry
         # Collectors and buffers leave their marks on the CPU, and only those that are read need to follow the data.
-        put(self.batch, key, entry := _moved(key, entry, self._accelerator))  # type: ignore[arg-type]
+        put(self.batch, key, entry := moved(key, entry, self._accelerator))  # type: ignore[arg-type]
         return entry
 
     def __getitem__(self, key: Key) -> Any:
@@ -195,7 +239,10 @@ class Rows:
 
     def write(self, key: Key, x: Tensor) -> None:
         """Have the call put ``x``, ``[*batch, ...]``, into the caller's batch, as it does ``td_error``."""
-        self.written[key] = self.restore(x.detach() if x.requires_grad else x)
+        x = x.detach() if x.requires_grad else x
+        if not x.is_cpu and x.is_floating_point():
+            x = x.nan_to_num(0.0, 0.0, 0.0)  # The error comes later here, and a buffer would keep NaN for good.
+        self.written[key] = self.restore(x)
 
     def forget(self) -> None:
         # A closure that was passed to `once` may refer to this object.
@@ -227,45 +274,3 @@ class Rows:
                     f"The network reads {list(module.in_keys)}, not {key!r}. Name its key with set_keys."
                 )
         return call(module, scratch(self.batch.expand(*front, *self.shape) if front else self.batch, entries))
-
-
-def _moved(key: Key, x: Tensor, device: torch.device) -> Tensor:
-    if capturing():
-        raise RuntimeError(f"{key!r} is on the CPU, where a CUDA graph cannot read it. Pass batch.to(device) instead.")
-    return x.to(device)
-
-
-def _resumptions(mask: Tensor) -> Tensor:
-    """The valid rows that follow a masked one."""
-    return torch.cat([torch.zeros_like(mask[..., :1]), mask[..., 1:] & ~mask[..., :-1]], -1)
-
-
-def _fill_masked(td: TensorDictBase, mask: Tensor, mask_keys: tuple[Any, ...]) -> TensorDictBase:
-    """Overwrite the masked rows with a valid one. Zeros would not do: they are no legal one-hot or Beta action."""
-    some, donor = mask.reshape(-1).max(0, keepdim=True)
-
-    def fill(key: Key, x: Tensor) -> Tensor:
-        if key in mask_keys:
-            return x
-        x = x if x.device == mask.device else _moved(key, x, mask.device)
-        row = x.reshape(mask.numel(), *x.shape[mask.ndim :]).index_select(0, donor)[0].detach()
-        # With no valid row, any finite filler does; True keeps an action mask from forbidding everything.
-        row = torch.where(some[0], row, torch.full_like(row, x.dtype == torch.bool))
-        return torch.where(pad_right(mask, x.ndim), x, row)
-
-    return map_leaves(fill, td)
-
-
-def _mend_agents(td: TensorDictBase, mask: Tensor) -> TensorDictBase:
-    """Replace only what no network could take from a masked agent, since the others may still observe it."""
-
-    def mend(key: Key, x: Tensor) -> Tensor:
-        if x.shape[: mask.ndim] != mask.shape or x.device != mask.device:
-            return x
-        absent = ~pad_right(mask, x.ndim)
-        if x.dtype == torch.bool:
-            is_action_mask = x.ndim > mask.ndim and x.shape[-1] > 1
-            return x | (absent & ~x.any(-1, keepdim=True)) if is_action_mask else x
-        return torch.where(absent & (~x.isfinite() if x.is_floating_point() else x < 0), 0, x)
-
-    return map_leaves(mend, td)

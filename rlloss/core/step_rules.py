@@ -142,12 +142,6 @@ class TracedSteps:
         ]
         return [(type(optimizer).__name__, x) for x in containers]
 
-    def move_counts(self) -> None:
-        """Adam counts its steps on the CPU unless it is fused, and a graph needs them beside the parameters."""
-        for p, state in self.optimizer.state.items():
-            if "step" in state and state["step"].device != p.device:
-                state["step"] = state["step"].to(p.device)
-
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         for position, group in enumerate(self.optimizer.param_groups):
             if parameters := [p for p in group["params"] if p in gradients]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rlloss.core.episodes import EpisodeKeys, finite_rows, per_entry, read_done, read_terminated
 from rlloss.core.rows import Rows
+from rlloss.core.states import state_pairs
+from rlloss.core.unknown import leave_out_lost
 from rlloss.plumbing.calls import EARLIER
 from rlloss.plumbing.entries import discard, fetch, map_leaves, put, scratch
 from rlloss.plumbing.keys import Key, under_next
@@ -50,6 +52,7 @@ def successors(
 def standard_next(rows: Rows, names: Any) -> TensorDictBase:
     """The ``"next"`` entries in the one form that TorchRL's own losses get right. ``names`` are such a loss's keys."""
     keys = EpisodeKeys(done=names.done, terminated=names.terminated)
+    leave_out_lost(rows, keys, list(state_pairs(rows.batch)))
     terminated = read_terminated(rows, keys)
     following = successors(rows, keys, terminated, keep_finite=True)
     discard(following, EARLIER)

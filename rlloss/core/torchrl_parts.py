@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from rlloss.core.broadcasts import checked_terms
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss
-from rlloss.core.reduction import TD_ERROR, Terms, check_terms
+from rlloss.core.reduction import TD_ERROR, Terms
 from rlloss.core.successors import standard_next
 from rlloss.plumbing.entries import MASK, fetch, mask_keys_for, scratch
 from rlloss.plumbing.keys import under_next
@@ -75,5 +76,5 @@ def terms(loss: Any, ctx: Context) -> dict[str, Tensor]:
 def terms_of(part: Any, ctx: Context) -> Terms:
     """The terms of any part. One with a ``forward`` of its own is called, and shares no pass with the others."""
     if isinstance(part, Loss) and type(part).forward is Loss.forward:
-        return check_terms(part, part.terms(ctx))
+        return checked_terms(part, ctx)
     return terms(part, ctx)

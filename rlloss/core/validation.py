@@ -1,21 +1,33 @@
-"""The checks of a batch's values, which have to wait for the device and so never run by themselves."""
+"""A thorough look at a batch's values, which waits for the device."""
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlloss.core.chaining import unchained
 from rlloss.core.episodes import per_entry, read_done, read_terminated
 from rlloss.core.estimator import Estimator
-from rlloss.core.order import read_gaps, unmarked_break
+from rlloss.core.order import read_gaps
 from rlloss.core.rows import Rows
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.functional.statistics import select
+from rlloss.plumbing.faults import BatchError, check_faults
 from rlloss.plumbing.keys import Key, Keys, check_accepted, under_next
+
+
+def nonfinite(rows: Rows, key: Key, terminated: Tensor | None, reward: Key = "reward") -> Tensor:
+    """The elements at ``key`` that would spoil a loss, apart from those of masked rows."""
+    x = rows[key]
+    # A logit of minus infinity is how an action is forbidden.
+    bad = ~x.isfinite() & ~(x.isneginf() & ("logits" in key))
+    if terminated is not None and key[0] == "next" and key != under_next(reward):
+        bad = bad & ~pad_right(per_entry(rows, terminated, x), x.ndim)
+    return bad
 
 
 def validate(
     batch: TensorDictBase, *, keys: Keys | None = None, mask_key: Key | None = "auto", ordered: bool = False
 ) -> None:
-    """Raise a ``ValueError`` that names the key and row of the first value that would spoil a loss.
+    """Raise a :class:`BatchError` that names the key and row of the first value that would spoil a loss.
 
     It looks for NaN and infinity, flags other than 0 and 1, and a ``done`` that contradicts ``terminated`` or
     ``truncated``. Masked rows and what follows a termination may hold anything. ``keys`` renames entries as for an
@@ -26,7 +38,7 @@ def validate(
     >>> from tensordict import TensorDict
     >>> validate(TensorDict(observation=torch.tensor([[0.0], [torch.nan]]), batch_size=[2]))
     Traceback (most recent call last):
-    ValueError: 'observation' holds nan in row [1] (1 of 2 rows), and a finite number was expected. ...
+    rlloss.plumbing.faults.BatchError: 'observation' holds nan in row [1] (1 of 2 rows), and a finite ...
     """
     check_accepted("validate", keys or {}, Estimator._AcceptedKeys.__dataclass_fields__)
     names = Estimator._AcceptedKeys(**(keys or {}))
@@ -37,7 +49,7 @@ def validate(
         if bad.any():
             position = tuple(bad.nonzero()[0].tolist())
             affected = int(bad.reshape(rows.shape.numel(), -1).any(-1).sum())
-            raise ValueError(
+            raise BatchError(
                 f"{key!r} holds {rows.restore(x).expand_as(bad)[position].item()} in row "
                 f"{list(position[: len(rows.shape)])} ({affected} of {rows.shape.numel()} rows), and {expected} was "
                 "expected. Correct the data, or leave the row out with ('collector', 'mask')."
@@ -59,13 +71,14 @@ def validate(
 
     for key in list(rows.batch.keys(True, True)):
         if isinstance(x := rows[key], Tensor) and x.is_floating_point():
-            # A logit of minus infinity is how an action is forbidden.
-            bad = ~x.isfinite() & ~(x.isneginf() & ("logits" in key))
-            if terminated is not None and key[0] == "next" and key != under_next(names.reward):
-                bad = bad & ~pad_right(per_entry(rows, terminated, x), x.ndim)
-            refuse(key, x, bad, "a finite number")
+            refuse(key, x, nonfinite(rows, key, terminated, names.reward), "a finite number")
 
     if ordered:
         done = read_done(rows, names)
-        if problem := unmarked_break(rows, done | read_gaps(rows, names, done)):
-            raise ValueError(problem)
+        if (breaks := unchained(rows, names, done | read_gaps(rows, names, done), done)) is not None:
+            rows.refuse(
+                breaks.roll(1, -1),
+                "An observation is not the previous row's next one, and nothing marks a break there. An estimator "
+                f"would cut its return at that row; to say that this is meant, add {names.traj_ids!r}.",
+            )
+        check_faults()

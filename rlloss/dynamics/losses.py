@@ -12,6 +12,7 @@ from rlloss.core.context import Context
 from rlloss.core.episodes import finite_rows, read_terminated
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Masked, Reduction, Terms
+from rlloss.core.unknown import leave_out_lost
 from rlloss.dynamics.models import Dynamics, check_dynamics
 from rlloss.dynamics.transition_filter import TransitionFilter
 from rlloss.dynamics.transitions import draw_elites, draw_states
@@ -45,6 +46,7 @@ class TransitionLoss(Loss):
                 f"{type(self).__name__} needs single steps, and {keys.steps_to_next_obs!r} marks this batch as n-step "
                 "transitions. Give it the data from before MultiStep."
             )
+        leave_out_lost(ctx, keys, [key[1:] for key in model.out_keys])
         state, next_state = model.state(ctx.batch), model.state(ctx.batch, following=True)
         if next_state.shape != state.shape:
             raise ValueError(f"{model.out_keys[0]!r} has shape {list(next_state.shape)}, not {list(state.shape)}.")

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import DistributionalQValueModule
 
-from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, legal_actions
+from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, by_outcome, legal_actions
 from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.distributional import project
@@ -122,16 +123,14 @@ class QuantileDoubleQ(DoubleQ):
         self.register_coefficient("lmbda", 0, 0, 0)  # A blend of quantiles is not the quantile of a blend.
 
     def outcomes(self, ctx: Context, network: Any) -> Tensor:
-        outcomes = ctx.columns_of(network, ctx.run(network), self.tensor_keys.action_value, "action_value")
-        if outcomes.ndim < len(ctx.shape) + 2:
-            raise ValueError(f"The network must write [*batch, actions, K], and it writes {list(outcomes.shape)}.")
-        return outcomes
+        return by_outcome(ctx, network, self.tensor_keys.action_value)
 
 
 class CategoricalDoubleQ(QuantileDoubleQ):
     """:class:`DoubleQ` for C51: ``action_value`` holds ``[*batch, actions, K]`` logits over the increasing ``support``.
 
-    The target is the distribution of ``reward + gamma * return``, projected onto that support.
+    TorchRL's ``DistributionalQValueActor``, which writes ``[*batch, K, actions]``, is read as such. The target is the
+    distribution of ``reward + gamma * return``, projected onto that support.
     """
 
     support: Tensor
@@ -142,6 +141,9 @@ class CategoricalDoubleQ(QuantileDoubleQ):
         super().__init__(q, target, gamma=gamma, keys=keys)
         if support.ndim != 1 or len(support) < 2 or not (support.diff() > 0).all():
             raise ValueError(f"support must be two or more increasing numbers, not {support}.")
+        for theirs in (m.support for m in target.modules() if isinstance(m, DistributionalQValueModule)):
+            if theirs.shape != support.shape or not torch.allclose(theirs.cpu().float(), support.cpu().float()):
+                raise ValueError("The DistributionalQValueActor acts on another support than this. Give both the same.")
         self.register_buffer("support", support.to(self.gamma.device, copy=True))
 
     def outcomes(self, ctx: Context, network: Any) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlloss.core.action_values import member_values
 from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
@@ -108,15 +109,14 @@ class ClippedDoubleQ(Estimator):
             action = action + (noise * (self.high - self.low) / 2).to(action.dtype)
         return action if self.low is None else action.clamp(self.low.to(action.dtype), self.high.to(action.dtype))
 
-    def _evaluate(self, rows: Context, following: TensorDictBase) -> tuple[Tensor, Tensor | None]:
-        """The smallest next action value and, for a soft target, the entropy bonus."""
-        keys = self.tensor_keys
+    def next_action(self, following: TensorDictBase) -> tuple[Any, Tensor | None]:
+        """The action that the critics value in ``following``, and its log-probability."""
         self._check_options()
-        if rows.supplied.target_params is not None:
-            raise TypeError("ClippedDoubleQ holds its own target critics, and cannot use a TorchRL loss's parameters.")
-        action, log_prob = act(self.actor, following, keys.action, deterministic=self.deterministic)
-        result = call(self.critics, with_action(following, self._smooth(action), keys.action, self.critics))
-        q = rows.columns_of(self.critics, result, keys.state_action_value, "state_action_value")
+        action, log_prob = act(self.actor, following, self.tensor_keys.action, deterministic=self.deterministic)
+        return self._smooth(action), log_prob
+
+    def soften(self, rows: Context, q: Tensor, log_prob: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """From each member's next value to the smallest and, for a soft target, the entropy bonus."""
         if self.subset is not None:
             if self.subset > q.shape[-1]:
                 raise ValueError(f"subset is {self.subset}, but the critics have only {q.shape[-1]} members.")
@@ -128,13 +128,20 @@ class ClippedDoubleQ(Estimator):
             raise TypeError("ClippedDoubleQ with a temperature needs a stochastic actor, and this one is a point mass.")
         return q, -stop_gradient(self.temperature()) * rows.as_column("the actor's log-probability", log_prob, q)
 
+    def _evaluate(self, rows: Context, following: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        keys = self.tensor_keys
+        if rows.supplied.target_params is not None:
+            raise TypeError("ClippedDoubleQ holds its own target critics, and cannot use a TorchRL loss's parameters.")
+        action, log_prob = self.next_action(following)
+        result = call(self.critics, with_action(following, action, keys.action, self.critics))
+        return self.soften(rows, member_values(rows, self.critics, result, keys.state_action_value), log_prob)
+
     def next_value(self, rows: Context, following: TensorDictBase | None = None) -> Tensor:
         q, bonus = self._evaluate(rows, self.successors(rows) if following is None else following)
         return q if bonus is None else q + bonus
 
-    def estimate(self, rows: Context) -> Tensor:
-        stored = rows.supplied.values
-        q, bonus = (super().next_value(rows), None) if stored else self._evaluate(rows, self.successors(rows))
+    def bootstrap(self, rows: Context, q: Tensor, bonus: Tensor | None) -> Tensor:
+        """The target, from the results of :meth:`soften`."""
         reward, terminated, gamma = self.transition(rows, q)
         if not self.is_nonzero("lmbda"):
             return one_step_return(reward, q if bonus is None else q + bonus, terminated=terminated, gamma=gamma)
@@ -142,3 +149,8 @@ class ClippedDoubleQ(Estimator):
             reward = one_step_return(reward, bonus, terminated=terminated, gamma=gamma)
         done, time = self.cuts(rows, q), len(rows.shape) - 1
         return lambda_return(reward, q, terminated=terminated, done=done, gamma=gamma, lmbda=self.lmbda, time_dim=time)
+
+    def estimate(self, rows: Context) -> Tensor:
+        if rows.supplied.values:
+            return self.bootstrap(rows, super().next_value(rows), None)
+        return self.bootstrap(rows, *self._evaluate(rows, self.successors(rows)))

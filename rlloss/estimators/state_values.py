@@ -95,9 +95,7 @@ class GAE(Estimator):
     def _value_across_ends(self, rows: Context, value: Tensor, cuts: Tensor) -> Tensor:
         keys = self.tensor_keys
         done = read_done(rows, keys)
-        following = (
-            None if self.value is None else self._with_next_rows(rows, successors(rows, keys, done, keep_finite=True))
-        )
+        following = None if self.value is None else successors(rows, keys, done, keep_finite=True)
         next_value = rows.as_column(under_next(keys.value), self.next_value(rows, following), value)
         done = rows.as_column(under_next(keys.done), done, value)
         next_value = torch.where(done & ~next_value.isfinite(), value, next_value)

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, is_discrete, q_values
+from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, is_discrete, member_values, q_values
 from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
@@ -119,9 +119,9 @@ class Retrace(Estimator):
 
     def next_value(self, rows: Context, following: TensorDictBase | None = None) -> Tensor:
         keys, after = self.tensor_keys, rows.over(self.successors(rows) if following is None else following)
-        if not is_discrete(self.critics, keys):
+        if not is_discrete(self.critics, keys, rows):
             result = after.run(self.critics, {keys.action: after.sample(self.actor)[0]})
-            return after.columns_of(self.critics, result, keys.state_action_value, "state_action_value").amin(-1, True)
+            return member_values(after, self.critics, result, keys.state_action_value).amin(-1, True)
         probs, _, legal = action_probabilities(after, self.actor, keys.action_mask)
         return (probs * by_member(after, self.critics, keys.action_value).amin(-2).where(legal, 0.0)).sum(-1, True)
 

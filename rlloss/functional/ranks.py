@@ -14,6 +14,7 @@ from rlloss.plumbing.torch_internals import active_ddp, foreach_copy_, tracer
 
 class _Thread(threading.local):
     group: "dist.ProcessGroup | None" = None
+    is_alone = False
 
 
 _thread = _Thread()
@@ -39,7 +40,19 @@ def across_ranks(group: "dist.ProcessGroup | None" = None) -> Iterator[None]:
         _thread.group = outer
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """A block in which this rank exchanges nothing."""
+    outer, _thread.is_alone = _thread.is_alone, True
+    try:
+        yield
+    finally:
+        _thread.is_alone = outer
+
+
 def active_group() -> "dist.ProcessGroup | None":
+    if _thread.is_alone:
+        return None
     if _thread.group is not None:
         return _thread.group
     wrapper = active_ddp()

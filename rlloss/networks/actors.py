@@ -10,7 +10,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent
 
-from rlloss.functional.shapes import as_flag, check_same_shape
+from rlloss.functional.shapes import as_flag, check_same_shape, widen
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.policies import bounds, check_room, log_prob_key
 from rlloss.plumbing.calls import read_inputs, run_network
@@ -136,9 +136,9 @@ class CategoricalActor(_StochasticActor):
 
     def get_dist(self, td: TensorDictBase) -> Categorical:
         if self.mask_key is None:
-            return Categorical(logits=self._evaluate(td), validate_args=False)
+            return Categorical(logits=widen(self._evaluate(td)), validate_args=False)
         *inputs, allowed = read_inputs(self, td, self.in_keys)
-        logits = run_network(self.network, inputs, self.in_keys)
+        logits = widen(run_network(self.network, inputs, self.in_keys))
         check_same_shape(**{"The network's result": logits, repr(self.mask_key): allowed})
         return Categorical(logits=logits.masked_fill(~as_flag(allowed), -torch.inf), validate_args=False)
 

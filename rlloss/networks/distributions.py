@@ -10,7 +10,8 @@ from torch.nn.functional import softplus
 
 from rlloss.functional.shapes import as_dtype, widen
 from rlloss.plumbing.devices import on_device
-from rlloss.plumbing.torch_internals import UncheckedDistribution, assert_on_device
+from rlloss.plumbing.faults import BatchError, refuse_if
+from rlloss.plumbing.torch_internals import UncheckedDistribution
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 MARGIN = 1e-6
@@ -137,7 +138,7 @@ def tanh_gaussian_kl(p: TanhGaussian, q: TanhGaussian) -> Tensor:
     message = "The KL divergence of two tanh-Gaussian policies needs the same action bounds in both."
     same = (p.low == q.low) & (p.high == q.high)
     if isinstance(same, Tensor):
-        assert_on_device(same.all(), message)
+        refuse_if(~same.all(), message)
     elif not same:
-        raise ValueError(message)
+        raise BatchError(message)
     return gaussian_kl(p, q)

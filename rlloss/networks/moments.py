@@ -10,6 +10,7 @@ from rlloss.functional.ranks import reduce_ranks
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import select
 from rlloss.plumbing.coefficients import Tunable
+from rlloss.plumbing.faults import refuse_if
 
 
 class RunningMoments(Tunable):
@@ -55,10 +56,12 @@ class RunningMoments(Tunable):
         added = reduce_ranks(kept.sum())
         mean = reduce_ranks(select(rows, mask).sum(0)) / added.clamp_min(1)
         squares = reduce_ranks(select(rows - mean, mask).square().sum(0))
+        spoilt = ~(mean + squares).isfinite().all()
+        refuse_if(spoilt, "RunningMoments got NaN or infinity, which would stay in its statistics. Mask those rows.")
         total, shift = self.count + added, mean - self.mean
-        self.var.copy_((self.count * self.var + squares + shift.square() * self.count * added / total) / total)
-        self.mean.add_(shift * added / total)
-        self.count.copy_(total)
+        variance = (self.count * self.var + squares + shift.square() * self.count * added / total) / total
+        for old, new in ((self.var, variance), (self.mean, self.mean + shift * added / total), (self.count, total)):
+            old.copy_(torch.where(spoilt, old, new))
 
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)

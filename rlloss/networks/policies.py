@@ -20,11 +20,13 @@ from torchrl.modules import (
     Delta,
     EGreedyModule,
     IndependentNormal,
+    OneHotCategorical,
     OrnsteinUhlenbeckProcessModule,
     TanhDelta,
     TanhNormal,
 )
 
+from rlloss.functional.shapes import widen
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.scoring import draw, over_action_vectors
 from rlloss.networks.targets import Target
@@ -37,14 +39,16 @@ from rlloss.plumbing.calls import (
     resume_memory,
     split_actor,
 )
-from rlloss.plumbing.entries import fetch, put, scratch
-from rlloss.plumbing.first_look import is_first_look
+from rlloss.plumbing.entries import fetch, map_leaves, put, scratch
+from rlloss.plumbing.faults import can_read, refuse_if
 from rlloss.plumbing.freezing import Frozen, walk, while_frozen
 from rlloss.plumbing.keys import Key, MissingKeyError, as_path
 from rlloss.plumbing.protocols import StochasticActor
 from rlloss.plumbing.torch_internals import uncompiled
 
 POINT_MASSES = (Delta, TanhDelta, TensorDictDelta)
+# Their checks wait for the device, and raise on one rank alone. The fault flag finds the same NaN and indices.
+UNCHECKED = (torch.distributions.Categorical, torch.distributions.Normal, OneHotCategorical)
 # They act only while collecting.
 EXPLORATION = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
@@ -70,9 +74,22 @@ def bounds(action_spec: Any) -> tuple[Tensor, Tensor]:
     return torch.atleast_1d(low).clone(), torch.atleast_1d(high).clone()
 
 
+def half_range_of(actor: Any, action_spec: Any = None) -> Tensor | None:
+    """Half the distance between the action's bounds: those of ``action_spec``, or else those that ``actor`` keeps."""
+    if action_spec is not None:
+        low, high = bounds(action_spec)
+    else:
+        holders = [(vars(m).get("distribution_kwargs") or {**vars(m), **m._buffers}) for m in walk(actor)]
+        found = [(x["low"], x["high"]) for x in holders if x.get("low") is not None and x.get("high") is not None]
+        if not found:
+            return None
+        low, high = map(torch.as_tensor, found[-1])
+    return torch.where(high > low, (high - low) / 2, 1.0)
+
+
 def check_room(low: Any, high: Any) -> None:
     """Refuse bounds between which no density exists."""
-    if (equal := torch.as_tensor(low >= high).flatten()).any():
+    if (equal := low >= high) is not False and (equal := torch.as_tensor(equal).flatten()).any():
         raise ValueError(
             f"Element {int(equal.nonzero()[0])} of the action has no room between its bounds: low is {low} and high "
             f"is {high}. Leave that element out of the action."
@@ -148,18 +165,39 @@ def _lean(head: Any, td: TensorDictBase) -> Distribution | None:
         return None
     if not all(name in ("low", "high") and isinstance(x, Tensor | float | int) for name, x in options.items()):
         return None
-    if squashed and options and is_first_look(head, "bounds", loc):
-        check_room(options.get("low", -1.0), options.get("high", 1.0))
+    if squashed and options:
+        low, high = options.get("low", -1.0), options.get("high", 1.0)
+        if all(not isinstance(x, Tensor) or can_read(x) for x in (low, high)):
+            check_room(low, high)
+        elif any(isinstance(x, Tensor) and x.device == loc.device for x in (low, high)):
+            refuse_if((low >= high).any(), "An element of the action has no room between its bounds. Leave it out.")
     return TanhGaussian(loc, scale, **options) if squashed else Gaussian(loc, scale, **options)
 
 
-def _build(head: Any, td: TensorDictBase) -> Distribution:
+def _wide_logits(name: Key, x: Any) -> Any:
+    """A categorical distribution normalises as it is built, in the dtype that it is given."""
+    return widen(x) if isinstance(x, Tensor) and as_path(name)[-1] in ("logits", "probs") else x
+
+
+def build_distribution(head: Any, td: TensorDictBase) -> Distribution:
+    """What a ``ProbabilisticTensorDictModule`` makes of the parameters in ``td``, a batch that may be written to."""
     if (lean := _lean(head, td)) is not None:
         return lean
-    for key in head.in_keys:
-        if fetch(td, key) is None:
+    for name, key in zip(head.dist_keys, head.in_keys, strict=True):
+        if (x := fetch(td, key)) is None:
             raise missing_input(key, td, head)
+        if (wide := map_leaves(_wide_logits, x) if isinstance(x, TensorDictBase) else _wide_logits(name, x)) is not x:
+            put(td, key, wide)
+    if head.distribution_class in UNCHECKED and "validate_args" not in head.distribution_kwargs:
+        parameters = {name: fetch(td, key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
+        return head.distribution_class(**parameters, **head.distribution_kwargs, validate_args=False)
     return head.get_dist(td)
+
+
+def head_of(actor: Any) -> Any:
+    """The module of ``actor`` that builds its distribution."""
+    actor = _chooser(actor)
+    return actor if (parts := split_actor(actor)) is None else head_of(parts[1])
 
 
 def distribution(actor: Any, td: TensorDictBase, memo: Memo | None = None) -> Distribution:
@@ -171,7 +209,7 @@ def distribution(actor: Any, td: TensorDictBase, memo: Memo | None = None) -> Di
         isinstance(actor, ProbabilisticTensorDictModule)
         and type(actor).get_dist is ProbabilisticTensorDictModule.get_dist
     ):
-        return over_action_vectors(_build(actor, td), td.ndim)
+        return over_action_vectors(build_distribution(actor, td), td.ndim)
     parts = _inner(actor) or split_actor(actor)
     if parts is None:
         stochastic = (

@@ -100,13 +100,23 @@ def draw(dist: Any) -> tuple[Any, Tensor | None]:
         return action, widen(score)
     else:
         action = dist.rsample()
-    return action, widen(dist.log_prob(action))
+    return action, log_prob(dist, action)
+
+
+def _is_one_hot(dist: Any) -> bool:
+    return isinstance(dist, OneHotCategorical) or (isinstance(dist, D.Categorical) and "OneHot" in type(dist).__name__)
+
+
+def choices_of(dist: Any) -> int | None:
+    """How many actions a distribution over indices has."""
+    base = _base(dist)
+    if not isinstance(base, D.Categorical) or _is_one_hot(base):
+        return None
+    return getattr(base, "num_samples", None) or base.param_shape[-1]
 
 
 def action_shape(dist: Any) -> tuple[int, ...]:
-    one_hot = isinstance(dist, D.Categorical) and (
-        isinstance(dist, OneHotCategorical) or "OneHot" in type(dist).__name__
-    )
+    one_hot = _is_one_hot(dist)
     return (
         *dist.batch_shape,
         *((getattr(dist, "num_samples", None) or dist.param_shape[-1],) if one_hot else dist.event_shape),
@@ -135,7 +145,13 @@ def as_action(dist: Any, stored: Tensor) -> Tensor:
 def log_prob(dist: Any, action: Any) -> Tensor:
     if isinstance(dist, CompositeDistribution):
         return add_components([log_prob(part, action.get(name)) for name, part in dist.dists.items()])
-    return widen(dist.log_prob(action))
+    score = dist.log_prob(action)
+    return score if widen(score) is score else _widened(dist).log_prob(_widened(action))
+
+
+def _widened(x: Any) -> Any:
+    """Half precision would round a log-probability by more than a ratio is allowed to move."""
+    return map_tensors(lambda leaf: widen(leaf) if leaf.is_floating_point() else leaf, x)
 
 
 def has_entropy(dist: Any) -> bool:

@@ -1,14 +1,12 @@
 """Copies of networks that move only when told to."""
 
-from torch import Tensor
-
-from rlloss.networks.targets import Target, follow
+from rlloss.networks.targets import Pair, Target, follow
 
 
 class Snapshot(Target):
     """A copy without gradients that ``update_targets`` and TorchRL's updaters pass over."""
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self) -> list[Pair]:
         return []
 
     def refresh(self) -> None:

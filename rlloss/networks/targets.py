@@ -1,22 +1,87 @@
 """Slow copies of networks."""
 
 import copy
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from torchrl.modules import BatchRenorm1d
 
 from rlloss.plumbing.calls import call
 from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.keys import Key
 from rlloss.plumbing.torch_internals import foreach_lerp_, own_buffers, own_modules, own_parameters, tracing
 
+HALF = (torch.float16, torch.bfloat16)
+# For a target in half precision, the float32 average that it is rounded from: a small step would round to nothing.
+_averages: Any = WeakIdKeyDictionary()
+
+
+Pair: TypeAlias = tuple[Tensor, Tensor]
+
+
+class Copied(NamedTuple):
+    """A target's tensor that follows its source as an exact copy. Any other pair is averaged."""
+
+    target: Tensor
+    source: Tensor
+
+
+def pair_of(target: Tensor, source: Tensor, averaged: bool = True) -> Pair:
+    return (target, source) if averaged and target.is_floating_point() else Copied(target, source)
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"Target cannot copy {name!r}, which is lazy. Run the network once first.")
+    twin = copy.deepcopy(module).requires_grad_(False).eval()
+    twin.zero_grad()
+    return twin
+
+
+def _link(ours: Any, theirs: nn.Module, pairs: dict[int, Pair]) -> bool:
+    """Add the pairs of two modules, and copy anew each child that differs. Returns false if they themselves do."""
+    if type(ours) is not type(theirs):
+        return False
+    own, statistics, found = own_parameters(ours), own_buffers(ours), []
+    for slots, followed in ((own, own_parameters(theirs)), (statistics, own_buffers(theirs))):
+        if slots or followed:
+            # Batch norm's statistics belong to the averaged weights. Those of an input belong to the data.
+            averaged = bool(own) or isinstance(ours, BatchRenorm1d) or type(ours).__module__.startswith("torch.")
+            if slots.keys() != followed.keys():
+                return False
+            for name, x in slots.items():
+                source = followed[name]
+                if (None if x is None else x.shape) != (None if source is None else source.shape):
+                    return False
+                if x is not None:
+                    found.append((id(x), pair_of(x, source, averaged)))
+    pairs.update(found)
+    children, sources = own_modules(ours), own_modules(theirs)
+    if children or sources:
+        _link_children(children, sources, pairs)
+    return True
+
+
+def _link_children(children: dict[str, Any], sources: dict[str, Any], pairs: dict[int, Pair]) -> None:
+    if list(children) != list(sources):
+        before = dict(children)
+        children.clear()
+        children.update({name: None if source is None else before.get(name) for name, source in sources.items()})
+    for name, source in sources.items():
+        if source is not None and not _link(children[name], source, pairs):
+            children[name] = _copy_of(source)
+            _link(children[name], source, pairs)
+
 
 class Target(TensorDictModuleBase):
     """A copy of ``module`` that gets no gradient, stays in evaluation mode and knows its ``source``.
 
-    Call it like the source. ``loss.update_targets(tau)`` moves every target below a loss.
+    Call it like the source. ``loss.update_targets(tau)`` moves every target below a loss: weights and batch norm's
+    statistics are averaged, and other buffers, such as a normaliser's, are copied. So is a layer of a new shape.
 
     >>> layer = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.zeros_(layer.weight)
@@ -34,21 +99,9 @@ class Target(TensorDictModuleBase):
         if not isinstance(module, nn.Module):
             hint = " Join several critics with rlloss.Ensemble." if isinstance(module, list | tuple) else ""
             raise TypeError(f"Target takes an nn.Module, not a {type(module).__name__}.{hint}")
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(
-                    f"Target cannot copy {name!r}, which is lazy and has no value yet. Run the network once first."
-                )
-        self.module = copy.deepcopy(module).requires_grad_(False)
-        self.module.zero_grad()
+        self.module = _copy_of(module)
         # Not a submodule: the source belongs to whoever trains it.
         self.__dict__["source"] = module
-        # Slots outlive the tensors in them, which .to() and load_state_dict(assign=True) replace.
-        slots = {}
-        for ours, theirs in zip(self.module.modules(), module.modules(), strict=True):
-            for own, followed in ((kind(ours), kind(theirs)) for kind in (own_parameters, own_buffers)):
-                slots.update({id(x): (own, followed, name) for name, x in own.items() if x is not None})
-        self._slots = list(slots.values())
         self.eval()
 
     @property
@@ -73,24 +126,46 @@ class Target(TensorDictModuleBase):
             return super().__getattr__(name)
         return module if name == "module" else getattr(module, name)
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self) -> list[Pair]:
         """Each parameter and buffer of the copy, with the source's."""
-        return [(own[name], followed[name]) for own, followed, name in self._slots]
+        pairs: dict[int, Pair] = {}
+        _link_children(own_modules(self), {"module": vars(self)["source"]}, pairs)
+        return list(pairs.values())
 
     def update(self, tau: float) -> None:
         """``target <- (1 - tau) * target + tau * source``."""
         follow(self.pairs(), tau)
 
 
-def follow(pairs: list[tuple[Tensor, Tensor]], tau: float | Tensor) -> None:
-    """Average the floating-point targets towards their sources in one fused call, and copy the others."""
+def average_of(target: Tensor) -> Tensor:
+    """The tensor in which ``target`` is averaged: itself, unless it is in half precision."""
+    if target.dtype not in HALF:
+        return target
+    if (average := _averages.get(target)) is None or average.device != target.device:
+        average = _averages[target] = target.detach().float()
+    return average
+
+
+def resume_average(target: Tensor) -> Tensor:
+    """:func:`average_of`, restarted from ``target`` wherever something else, such as a checkpoint, has set that."""
+    average, limits = average_of(target), torch.finfo(target.dtype)
+    is_rounding = (average - target).abs() <= limits.eps * (average.abs() + limits.tiny)
+    return average.copy_(torch.where(is_rounding, average, target))
+
+
+def follow(pairs: list[Pair], tau: float | Tensor) -> None:
+    """Move each target towards its source, those that are averaged in one fused call."""
     if not tracing():
         tau = check_range("tau", float(tau), 0, 1)
     targets, sources = [], []
     with torch.no_grad():
-        for target, source in pairs:
-            if not target.is_floating_point() or (not isinstance(tau, Tensor) and tau == 1):
+        for pair in pairs:
+            target, source = pair
+            if type(pair) is Copied or (not isinstance(tau, Tensor) and tau == 1):
                 target.copy_(source)
+            elif target.dtype in HALF:
+                average = resume_average(target)
+                target.copy_(average.add_((source - average) * tau))
             elif isinstance(tau, Tensor):
                 target.add_(tau.to(target.dtype) * (source - target))
             else:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.modules import QValueActor, set_recurrent_mode
+from torchrl.modules import DistributionalQValueActor, QValueActor, set_recurrent_mode
 
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.freezing import Frozen, keeping_statistics, while_frozen
@@ -19,8 +19,8 @@ from rlloss.plumbing.keys import Key, MissingKeyError, missing_key, under_next
 from rlloss.plumbing.perceptrons import run_perceptrons
 from rlloss.plumbing.protocols import KeyedModule
 from rlloss.plumbing.stand_ins import original
-from rlloss.plumbing.torch_internals import tracing, unobserved, version_of
-from rlloss.plumbing.torchrl_internals import is_plain_module, is_plain_sequence
+from rlloss.plumbing.torch_internals import own_modules, tracing, unobserved, version_of
+from rlloss.plumbing.torchrl_internals import declared_in_keys, is_plain_module, is_plain_sequence, networks_of
 
 # The networks that have run, with their inputs and outputs: a trunk that two heads share runs once.
 Memo: TypeAlias = list[tuple[nn.Module, list[Any], Any]]
@@ -48,11 +48,14 @@ def split_actor(actor: Any) -> tuple[list[Any], Any] | None:
 
 
 def without_choice(network: Any) -> Any:
-    """The part of a plain ``QValueActor`` that gives its values, or any other network as it is."""
-    if type(network) is not QValueActor or not (unobserved(network) and is_plain_sequence(network)):
+    """The part of a plain ``QValueActor`` that gives its values or logits, or any other network as it is."""
+    is_actor = type(network) in (QValueActor, DistributionalQValueActor)
+    if not (is_actor and unobserved(network) and is_plain_sequence(network)):
         return network
-    values, choice = network._module_iter()
-    return values if unobserved(choice) and choice.action_mask_key is None else network
+    values, *_, choice = network._module_iter()
+    # The distributional choice waits for the device. Its mask is followed by the estimator, under the usual name.
+    unread = (None,) if type(network) is QValueActor else (None, "action_mask")
+    return values if unobserved(choice) and choice.action_mask_key in unread else network
 
 
 def _can_watch(network: Any) -> bool:
@@ -113,6 +116,13 @@ def memory_keys(network: Any) -> list[Key]:
     """The entries that a recurrent network carries from one step to the next."""
     written = getattr(network, "out_keys", ())
     return [key for key in getattr(network, "in_keys", ()) if under_next(key) in written]
+
+
+def recurrent(module: nn.Module) -> list[nn.Module]:
+    """The innermost networks below ``module`` that read ``is_init``."""
+    children = [*own_modules(module).values(), *networks_of(module)]
+    below = [x for child in children if child is not None for x in recurrent(child)]
+    return below or ([module] if "is_init" in declared_in_keys(module) else [])
 
 
 def resume_memory(network: Any, td: TensorDictBase) -> None:

@@ -35,6 +35,13 @@ def capturing() -> bool:
     return not torch.compiler.is_compiling() and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
+def moved(key: Any, x: Tensor, device: torch.device) -> Tensor:
+    """The batch's entry ``x`` on ``device``."""
+    if capturing():
+        raise RuntimeError(f"{key!r} is on the CPU, where a CUDA graph cannot read it. Pass batch.to(device) instead.")
+    return x.to(device)
+
+
 def on_device(constant: Tensor, device: torch.device) -> Tensor:
     """``constant``, such as a bound, on ``device``. The copy is kept, since a CUDA graph cannot make one."""
     if constant.device == device:

@@ -28,17 +28,32 @@ def dim_names(td: TensorDictBase) -> list[str | None]:
 
 
 def map_leaves(
-    fn: Callable[[Key, Tensor], Tensor] | None, td: TensorDictBase, path: tuple[str, ...] = ()
+    fn: Callable[[Key, Tensor], Tensor] | None,
+    td: TensorDictBase,
+    path: tuple[str, ...] = (),
+    shape: torch.Size | None = None,
 ) -> TensorDict:
-    """A plain, unlocked TensorDict with ``fn(key, tensor)`` for each tensor of ``td``, or with the same tensors."""
+    """A plain, unlocked TensorDict with ``fn(key, tensor)`` for each tensor of ``td``, or with the same tensors.
+
+    ``shape`` is what ``fn`` makes of the first batch dimensions, if it changes them.
+    """
     entries = dict(td._tensordict) if type(td) is TensorDict else dict(td.items())
     for name, entry in list(entries.items()):
         if isinstance(entry, Tensor):
             if fn is not None:
                 entries[name] = fn((*path, name) if path else name, entry)
         elif type(entry) is TensorDict or (is_tensor_collection(entry) and not is_non_tensor(entry)):
-            entries[name] = map_leaves(fn, entry, (*path, name))
-    return TensorDict._new_unsafe(entries, td.batch_size, td.device, names=td._maybe_names(), nested=False)
+            entries[name] = map_leaves(fn, entry, (*path, name), shape)
+    size = td.batch_size if shape is None else shape + td.batch_size[len(shape) :]
+    return TensorDict._new_unsafe(entries, size, td.device, names=td._maybe_names(), nested=False)
+
+
+def has_graph(td: TensorDict) -> bool:
+    """Whether an entry of the plain ``td`` requires a gradient."""
+    for x in td._tensordict.values():
+        if x.requires_grad if isinstance(x, Tensor) else type(x) is TensorDict and has_graph(x):
+            return True
+    return False
 
 
 def scratch(td: TensorDictBase, entries: Mapping[Key, Any] | None = None) -> TensorDict:

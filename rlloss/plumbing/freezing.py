@@ -37,6 +37,13 @@ def walk(module: nn.Module, *, leaves: bool = True) -> list[nn.Module]:
     return found
 
 
+def running_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The buffers of ``module`` itself that a call may change. A class lists its others in ``_constants``."""
+    constants = (*module.__dict__.get("_ranges", ()), *getattr(type(module), "_constants", ()))
+    buffers = module._buffers.items() if module.training else ()
+    return [(name, x) for name, x in buffers if x is not None and name not in constants]
+
+
 def frozen_now() -> tuple[nn.Module, ...]:
     """The modules whose ``with frozen(...)`` blocks this thread has open."""
     return tuple([module for module, _ in _thread.blocks])
@@ -56,11 +63,8 @@ class Frozen:
             for x in owner._parameters.values() if self.parameters_too else ():
                 if x is not None and x.requires_grad and x not in stand_ins:
                     stand_ins[x] = stop_gradient(x)
-            for name, buffer in owner._buffers.items() if owner.training else ():
-                # A class lists in `_constants` the buffers that no call changes, which saves copying them.
-                constant = name in owner.__dict__.get("_ranges", ()) or name in getattr(type(owner), "_constants", ())
-                if buffer is not None and not constant:
-                    stand_ins[buffer] = stop_gradient(buffer) if buffer.requires_grad else buffer.clone()
+            for _, buffer in running_buffers(owner) if owner._buffers else ():
+                stand_ins[buffer] = stop_gradient(buffer) if buffer.requires_grad else buffer.clone()
         return stand_ins
 
     def __enter__(self) -> Any:

@@ -1,5 +1,6 @@
 """The modes in which a loss runs its networks."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,11 +17,26 @@ def exploring(kind: ExplorationType) -> Any:
     return set_exploration_type(kind, thread_local=not torch.compiler.is_compiling())
 
 
+class _Thread(threading.local):
+    in_loss = False
+
+
+_thread = _Thread()
+
+
+def is_in_loss() -> bool:
+    return _thread.in_loss
+
+
 @contextmanager
 def training_modes(exploration: ExplorationType = ExplorationType.DETERMINISTIC) -> Iterator[None]:
     """The modes that TorchRL sets inside a loss."""
-    with exploring(exploration), set_recurrent_mode(True):
-        yield
+    outer, _thread.in_loss = _thread.in_loss, True
+    try:
+        with exploring(exploration), set_recurrent_mode(True):
+            yield
+    finally:
+        _thread.in_loss = outer
 
 
 def using(params: TensorDictBase | None, network: nn.Module) -> Any:

@@ -11,14 +11,12 @@ from torch.distributions import Distribution
 from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DistributedDataParallel
 
-#: ``assert_on_device(condition, message)`` raises without making the host wait for the condition.
-assert_on_device = torch._assert_async
-
 foreach_add_, foreach_copy_, foreach_lerp_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_lerp_
 foreach_sub, foreach_sub_, foreach_mul = torch._foreach_sub, torch._foreach_sub_, torch._foreach_mul
 foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
+flatten_dense = torch._C._nn.flatten_dense_tensors
 
 
 def active_ddp() -> DistributedDataParallel | None:
@@ -31,6 +29,11 @@ def under_transform() -> bool:
     if torch.compiler.is_compiling():
         return False
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def under_vmap() -> bool:
+    """Whether a tensor may stand for many, so that Python cannot read it."""
+    return any(level.key().name == "Vmap" for level in torch._C._functorch.get_interpreter_stack() or ())
 
 
 def under_dispatch_mode() -> bool:
@@ -109,6 +112,10 @@ def loop_step() -> Any:
 
 def has_step_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def silence_capturable_warning(optimizer: Any) -> None:
+    optimizer._warned_capturable_if_run_uncaptured = True
 
 
 def computed_once(x: Tensor, dtype: torch.dtype) -> Tensor:

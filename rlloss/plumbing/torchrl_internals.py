@@ -39,6 +39,19 @@ def is_loss_module(module: nn.Module) -> bool:
     return "_has_update_associated" in module.__dict__
 
 
+def networks_of(module: nn.Module) -> list[nn.Module]:
+    """The networks that one of TorchRL's losses holds as plain attributes, beside its own copies of their weights."""
+    return [x for x in vars(module).values() if isinstance(x, nn.Module)] if is_loss_module(module) else []
+
+
+def learning_groups(loss: Any) -> dict[str, list[Tensor]]:
+    """The parameters of one of TorchRL's losses, for each network or number that it trains."""
+    groups = {
+        name: list(x.parameters()) for name, x in loss._modules.items() if name.endswith("_params") and x is not None
+    }
+    return groups | {name: [x] for name, x in loss._parameters.items() if x is not None}
+
+
 def target_pairs(loss: Any) -> list[tuple[Tensor, Tensor]]:
     """Each target tensor of one of TorchRL's own losses, with its source."""
     pairs = []

@@ -1,6 +1,5 @@
 """DreamerV3: learn a world model from replayed windows, and an actor and a critic in its dreams."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -18,9 +17,13 @@ from rlloss.training import GymBatch, MissingExtraError, PictureBuffer, Pixels, 
 __all__ = ["Config", "train"]
 
 
+def acting(model: rlloss.WorldModel, actor: nn.Module, config: Config, spaces: Spaces) -> nn.Module:
+    return model.policy(actor, sample_state=config.sample_state, mask_key="action_mask" if spaces.masked else None)
+
+
 def make_policy(config: Config, spaces: Spaces) -> nn.Module:
     model, actor, _ = make_networks(config, spaces)
-    return model.policy(actor, sample_state=config.sample_state)
+    return acting(model, actor, config, spaces)
 
 
 def make_buffer(run: Run, config: Config) -> TensorDictReplayBuffer:
@@ -55,14 +58,11 @@ def make_updates(run: Run, config: Config, loss: rlloss.DreamerV3Loss, optimizer
     return [update(loss, *optimizers)]
 
 
-def warn_of_dropped_steps(diagnostics: TensorDictBase, config: Config) -> None:
-    dropped = next(x for name, x in diagnostics.items() if name.endswith("dropped_steps"))
-    if dropped > 0.05 * config.length:
-        warnings.warn(
-            "The episodes are so short that over 5% of the replayed steps are left out. Raise --max-starts, up to "
-            f"{config.length}.",
-            stacklevel=2,
-        )
+def most_starts(run: Run, buffer: TensorDictReplayBuffer, length: int) -> int:
+    """The most episodes that a window of the buffer touches, in any process."""
+    starts = buffer.storage[:]["is_init"].flatten(1).long()
+    counts = torch.cat([starts, starts[:length]]).cumsum(0)
+    return max(run.processes.gather(1 + int((counts[length - 1 :] - counts[: len(counts) - length + 1]).max())))
 
 
 def draw_dream(run: Run, model: rlloss.WorldModel, policy: nn.Module, env: GymBatch) -> None:
@@ -72,7 +72,9 @@ def draw_dream(run: Run, model: rlloss.WorldModel, policy: nn.Module, env: GymBa
         for _ in range(20):
             step, state = env.step_and_maybe_reset(policy(state))
             steps.append(step[0])
-    plot_dream(model.predict(torch.stack(steps), context=5)).savefig(run.folder / "dream.png")
+    episodes: Any = torch.stack(steps)
+    model.max_starts = 1 + int(episodes["next", "done"].sum())
+    plot_dream(model.predict(episodes, context=5)).savefig(run.folder / "dream.png")
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -82,8 +84,6 @@ def train(config: Config) -> dict[str, Any]:
         env = run.make_env(config.envs, pixels=form if config.pixels else None, images=form)
         if run.spaces.factors:
             raise RunError(f"dreamer-v3 takes no multi-discrete actions, and {config.env} has them. Try ppo.")
-        if run.spaces.masked:
-            warnings.warn(f"dreamer-v3 does not follow the action mask of {config.env}.", stacklevel=2)
         model, actor, critic = make_networks(config, run.spaces)
         for network in (model, actor, critic):
             network.to(run.device)
@@ -110,7 +110,7 @@ def train(config: Config) -> dict[str, Any]:
         optimizers, buffer = make_optimizers(run, config, groups), make_buffer(run, config)
         run.track(loss=loss, buffer=buffer, **{f"{name}_optimizer": x for name, x in optimizers.items()})
         stages = make_updates(run, config, loss, optimizers)
-        policy = model.policy(actor, sample_state=config.sample_state)
+        policy = acting(model, actor, config, run.spaces)
 
         def windows() -> TensorDictBase:
             return buffer.sample().reshape(config.batch_size, config.length)
@@ -124,6 +124,8 @@ def train(config: Config) -> dict[str, Any]:
                 for name, optimizer in optimizers.items():
                     run.anneal(optimizer, getattr(config, f"{name}_lr"))
             updates = config.update_numbers(run.frames // run.processes.count)
+            if updates:
+                model.max_starts = max(model.max_starts, most_starts(run, buffer, config.length))
             for number in updates:
                 batch = windows()
                 for update in stages:
@@ -133,8 +135,7 @@ def train(config: Config) -> dict[str, Any]:
                 if config.carry:
                     buffer.storage[:]["belief"][batch["index"].unbind(-1)] = batch["fresh_belief"]
             if updates and run.logging:
-                run.record(diagnostics := loss.diagnostics(batch))
-                warn_of_dropped_steps(diagnostics, config)
+                run.record(loss.diagnostics(batch))
         summary = run.finish(policy)
         if run.writes:
             with suppress(MissingExtraError):

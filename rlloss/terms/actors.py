@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from rlloss.core.action_values import by_member, has_members, member_values
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
@@ -82,7 +83,12 @@ class QPolicyLoss(Loss):
             check_reparameterized(ctx.dist(self.actor), "QPolicyLoss")
         critics = first_member(self.critics) if self.aggregate == "first" else self.critics
         result = call(frozen(critics), with_action(ctx.batch, action, keys.action, critics))
-        q = ctx.columns_of(critics, result, keys.state_action_value, "state_action_value")
+        if self.aggregate == "mean":
+            q = by_member(ctx, critics, keys.state_action_value, result).flatten(-2)
+        else:
+            q = member_values(ctx, critics, result, keys.state_action_value)
+            if critics is not self.critics and q.shape[-1] > 1 and not has_members(critics):
+                raise ValueError("The first critic writes several numbers, such as quantiles. Pass aggregate='mean'.")
         if q.shape[-1] > 1:
             q = q[..., :1] if self.aggregate == "first" else (q.amin if self.aggregate == "min" else q.mean)(-1, True)
         if log_prob is None:

@@ -68,7 +68,8 @@ class QValueLoss(Loss):
     def diagnose(self, ctx: Context) -> Terms:
         keys = self.estimator.tensor_keys
         # The true successors, which the target itself never evaluates after a termination.
-        next_value = self.estimator.next_value(ctx, self.estimator._with_next_rows(ctx, successors(ctx, keys, None)))
+        self.estimator._complete(ctx)
+        next_value = self.estimator.next_value(ctx, successors(ctx, keys, None))
         terminated = read_terminated(ctx, keys, next_value)
         metrics = {
             "reward": ctx.column(under_next(keys.reward)),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from rlloss.core.action_values import CriticKeys, by_member, chosen, is_discrete
+from rlloss.core.action_values import CriticKeys, by_member, by_outcome, chosen, is_discrete
 from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss, Routes
@@ -18,6 +18,8 @@ class _DistributionLoss(Loss):
     @dataclass
     class _AcceptedKeys(Loss._AcceptedKeys, CriticKeys):
         pass
+
+    fits_distribution = True
 
     def __init__(
         self, critics: nn.Module, estimator: Estimator, *, reduction: Reduction = "mean", keys: Keys | None = None
@@ -33,9 +35,8 @@ class _DistributionLoss(Loss):
     def _fit(self, ctx: Context) -> tuple[Tensor, Tensor]:
         """The outputs for the stored action, ``[*batch, *agents, members, K]``, and the target with one member."""
         keys, target = self.tensor_keys, ctx.target(self.estimator).unsqueeze(-2)
-        if is_discrete(self.critics, keys):
-            every = ctx.columns_of(self.critics, ctx.run(self.critics), keys.action_value, "action_value")
-            outputs = chosen(ctx, every.mT, keys.action).unsqueeze(-2)
+        if is_discrete(self.critics, keys, ctx):
+            outputs = chosen(ctx, by_outcome(ctx, self.critics, keys.action_value).mT, keys.action).unsqueeze(-2)
         else:
             outputs = by_member(ctx, self.critics, keys.state_action_value)
         if outputs.shape[:-2] != target.shape[:-2]:

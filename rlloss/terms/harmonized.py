@@ -12,8 +12,8 @@ from rlloss.core.reduction import Masked, Reduction, Terms, is_objective, object
 from rlloss.core.torchrl_parts import terms_of
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import both, masked_mean
+from rlloss.plumbing.faults import refuse_if
 from rlloss.plumbing.keys import Key, Keys
-from rlloss.plumbing.torch_internals import assert_on_device
 
 
 class Harmonizer(nn.Module):
@@ -81,7 +81,7 @@ class Harmonized(Loss):
             mean, penalty = x.detach(), ctx.mean(penalty.expand(ctx.shape))  # No penalty if no row counts.
         else:
             mean = masked_mean(x.detach(), both(ctx.mask_for(x), mask))
-        assert_on_device(~(mean < 0), f"Harmonized needs a non-negative term, and {name!r} is negative.")
+        refuse_if(mean < 0, f"Harmonized needs a non-negative term, and {name!r} is negative.")
         harmonized, suffix = widen(x) * weight + penalty, _suffix(name)
         return {
             f"loss_harmonized{suffix}": harmonized if mask is None else Masked(harmonized, mask),

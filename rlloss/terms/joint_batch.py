@@ -6,12 +6,12 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from rlloss.core.action_values import member_values
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.estimators.double_q import ClippedDoubleQ
 from rlloss.functional.gradients import stop_gradient
-from rlloss.functional.returns import one_step_return
 from rlloss.networks.temperature import Temperature
 from rlloss.plumbing.keys import Key, Keys
 
@@ -45,9 +45,14 @@ class JointQValueLoss(Loss):
 
     def terms(self, ctx: Context) -> Terms:
         keys, estimator = self.tensor_keys, self.estimator
+        if not isinstance(estimator, ClippedDoubleQ) or estimator.critics is not self.critics:
+            raise TypeError(
+                "JointQValueLoss runs its own critics on the next states, so its estimator must be a ClippedDoubleQ "
+                "on those. For any other, use QValueLoss."
+            )
         with torch.no_grad():
             after = ctx.over(estimator.successors(ctx))
-            action, log_prob = after.sample(estimator.actor, keys.action)
+            action, log_prob = estimator.next_action(after.batch)
         if ctx.memory:
             raise TypeError("JointQValueLoss joins two batches into one, which a recurrent network cannot take.")
         entries = {
@@ -57,14 +62,9 @@ class JointQValueLoss(Loss):
         both = ctx.over(
             TensorDict({key: torch.cat(pair) for key, pair in entries.items()}, (2 * ctx.shape[0], *ctx.shape[1:]))
         )
-        q, following = both.columns_of(
-            self.critics, both.run(self.critics), keys.state_action_value, "state_action_value"
-        ).chunk(2)
-        following = following.detach().amin(-1, keepdim=True)
-        if estimator.temperature is not None:
-            following = following - estimator.temperature() * ctx.as_column("the log-probability", log_prob, following)
-        reward, terminated, gamma = estimator.transition(ctx, following)
-        target = stop_gradient(one_step_return(reward, following, terminated=terminated, gamma=gamma))
+        q, following = member_values(both, self.critics, both.run(self.critics), keys.state_action_value).chunk(2)
+        with torch.no_grad():
+            target = stop_gradient(estimator.bootstrap(ctx, *estimator.soften(ctx, following, log_prob)))
         return {"loss_qvalue": (q - target).square().sum(-1), "td_error": q - target, "target": target}
 
     def trains(self) -> Routes:

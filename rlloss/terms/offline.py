@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from rlloss.core.action_values import CriticKeys, by_member, is_discrete, legal_actions, q_values
+from rlloss.core.action_values import CriticKeys, by_member, is_discrete, legal_actions, member_values, q_values
 from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient
-from rlloss.networks.policies import bounds, check_stochastic
+from rlloss.networks.policies import bounds, check_stochastic, half_range_of
 from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.devices import device_of
@@ -167,14 +167,14 @@ class ConservativeLoss(Loss):
 
     def terms(self, ctx: Context) -> Terms:
         keys = self.tensor_keys
-        if is_discrete(self.critics, keys):
+        if is_discrete(self.critics, keys, ctx):
             q = by_member(ctx, self.critics, keys.action_value)
             legal = legal_actions(ctx, q[..., 0, :], keys.action_mask).unsqueeze(-2)
             anywhere = q.masked_fill(~legal, -math.inf).logsumexp(-1)
         else:
             actions, log_density = map(stop_gradient, self._proposals(ctx))
             result = ctx.run(self.critics, {keys.action: actions})
-            q = ctx.columns_of(self.critics, result, keys.state_action_value, "state_action_value")
+            q = member_values(ctx, self.critics, result, keys.state_action_value)
             anywhere = (q - log_density.unsqueeze(-1)).logsumexp(0)
         return {"loss_conservative": (anywhere - q_values(ctx, self.critics, keys)).sum(-1)}
 
@@ -183,7 +183,10 @@ class ConservativeLoss(Loss):
 
 
 class CloningQPolicyLoss(Loss):
-    """``loss_actor``: TD3+BC's ``-alpha * Q_1(s, mu(s)) / mean|Q_1| + mean((mu(s) - a)^2)``. Trains ``actor``."""
+    """``loss_actor``: TD3+BC's ``-alpha * Q_1(s, mu(s)) / mean|Q_1| + mean((mu(s) - a)^2)``. Trains ``actor``.
+
+    The distance is in half-ranges of ``action_spec``; by default of the actor's own bounds, if it has any.
+    """
 
     @dataclass
     class _AcceptedKeys(Loss._AcceptedKeys):
@@ -191,6 +194,9 @@ class CloningQPolicyLoss(Loss):
         state_action_value: Key = "state_action_value"
 
     alpha: Tensor
+    half_range: Tensor | None
+
+    _constants = ("half_range",)
 
     def __init__(
         self,
@@ -198,6 +204,7 @@ class CloningQPolicyLoss(Loss):
         critics: nn.Module,
         *,
         alpha: float = 2.5,
+        action_spec: Any = None,
         reduction: Reduction = "mean",
         keys: Keys | None = None,
     ) -> None:
@@ -206,6 +213,8 @@ class CloningQPolicyLoss(Loss):
         check_keyed("critics", critics)
         self.actor, self.critics = actor, critics
         self.register_coefficient("alpha", alpha)
+        half_range = half_range_of(actor, action_spec)
+        self.register_buffer("half_range", None if half_range is None else half_range.to(device_of(self)), False)
 
     def reads(self) -> list[Key]:
         return [self.tensor_keys.action]
@@ -218,9 +227,10 @@ class CloningQPolicyLoss(Loss):
                 f"{keys.action!r} has shape {list(stored.shape)}, and the actor's actions {list(action.shape)}."
             )
         result = ctx.run(frozen(self.critics), {keys.action: action})
-        q = ctx.columns_of(self.critics, result, keys.state_action_value, "state_action_value")[..., :1]
+        q = member_values(ctx, self.critics, result, keys.state_action_value)[..., :1]
         scale = stop_gradient(ctx.mean(q.detach().abs()).clamp_min(1e-8))
-        error = ctx.as_column("the actions' error", (action - stored).square().mean(-1, keepdim=True), q)
+        unit = 1.0 if getattr(self, "half_range", None) is None else cast(Tensor, self.half_range).to(action.dtype)
+        error = ctx.as_column("the actions' error", ((action - stored) / unit).square().mean(-1, keepdim=True), q)
         return {"loss_actor": error - q * (self.alpha / scale).to(q.dtype), "cloning_error": error}
 
     def trains(self) -> Routes:

@@ -11,10 +11,9 @@ from tensordict.nn import TensorDictModuleBase
 from rlloss.core.compose import Compose
 from rlloss.core.context import Context
 from rlloss.core.episodes import EpisodeKeys
-from rlloss.core.estimator import Estimator
+from rlloss.core.estimator import Estimator, write_results
 from rlloss.core.parts import Parts
-from rlloss.functional.statistics import select
-from rlloss.plumbing.entries import scratch
+from rlloss.plumbing.faults import Flag
 from rlloss.plumbing.keys import Key, Keys, Renamable, accepted, check_accepted, rename, unique
 from rlloss.plumbing.modes import training_modes
 from rlloss.terms.critics import ValueLoss
@@ -111,9 +110,9 @@ class RewardStreams(Renamable, TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the detached results into ``tensordict`` and return it; if it is locked, into a shallow copy."""
         outputs: dict[Key, Any] = {}
-        with torch.no_grad(), training_modes():
+        with Flag(type(self).__name__) as flag, torch.no_grad(), training_modes():
             # One view for all, so a shared trunk runs once on it.
-            rows = Context(tensordict, mask_key=self.loss_mask_key).read_by(self, self.loss_mask_key)
+            rows = Context.read(self, tensordict, self.loss_mask_key)
             for name in self:
                 results = self[name].outputs(rows)
                 outputs |= {("streams", name, entry): results[key] for entry, key in self._entries(name).items()}
@@ -121,10 +120,7 @@ class RewardStreams(Renamable, TensorDictModuleBase):
             widest = max(weighted, key=torch.Tensor.dim)
             columns = (rows.as_column(f"{n}'s advantage", x, widest) for n, x in zip(self, weighted, strict=True))
             outputs[self.tensor_keys.advantage] = sum(columns)
-        tensordict = scratch(tensordict) if tensordict.is_locked else tensordict
-        for key, x in outputs.items():
-            tensordict.set(key, rows.restore(select(x, rows.mask_for(x))))
-        return tensordict
+        return write_results(tensordict, rows, outputs, flag)
 
     def value_loss(self, *, clip: float | None = None) -> Compose:
         """A :class:`~rlloss.ValueLoss` for each stream's head against its stored target, as ``loss_<name>``."""

@@ -1,7 +1,6 @@
 """The checks that users call."""
 
 import textwrap
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
+from rlloss.core.chaining import trusting_order
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss
 from rlloss.plumbing.entries import fetch
@@ -90,10 +90,11 @@ def _run(module: Any, batch: TensorDictBase, checks: Checks, skip: Iterable[str]
     if unknown := sorted(skipped - set(checks)):
         raise ValueError(f"There is no check named {unknown[0]!r}. The checks are {list(checks)}.")
     failures: dict[str, AssertionError] = {}
-    with isolated(), warnings.catch_warnings():
+    with isolated():
         probe = Probe(module, batch, seed)
-        _ = probe.baseline  # An error on the batch as given is no breach of the contract, and comes through as it is.
-        warnings.filterwarnings("ignore", "The observation .* is not the previous row's")  # The checks move them.
+        probe.run()  # An error on the batch as given is no breach of the contract, and comes through as it is.
+    with isolated(), trusting_order():
+        _ = probe.baseline
         for name, check in checks.items():
             try:
                 if name not in skipped:

@@ -167,7 +167,7 @@ def check_float64(probe: Probe) -> None:
 
 
 def _last_own_line(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "__torch_function__"]
     internal = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(internal)), frames[-1])
     return f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}"

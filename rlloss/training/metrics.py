@@ -13,6 +13,7 @@ from torchrl.record.loggers import get_logger
 
 from rlloss._extras import require
 from rlloss.core.reduction import is_objective
+from rlloss.plumbing.faults import check_faults
 from rlloss.training.config import RunError
 from rlloss.training.files import write_atomically
 
@@ -48,6 +49,7 @@ class Metrics:
 
     def write(self, frames: int) -> dict[str, float]:
         """Write the means, read back from the device in one transfer. A non-finite loss is an error."""
+        check_faults()
         pending, self._pending = self._pending, defaultdict(list)
         on_device = {name: torch.stack(xs).float().mean() for name, xs in pending.items() if isinstance(xs[0], Tensor)}
         means = {name: sum(xs) / len(xs) for name, xs in pending.items() if name not in on_device}

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from rlloss._extras import MissingExtraError, require
 from rlloss.functional import across_ranks
 from rlloss.plots import plot_learning_curves
+from rlloss.plumbing.faults import BatchError
 from rlloss.training import checkpoints, files
 from rlloss.training.acting import CompiledPolicy
 from rlloss.training.builder import Builder
@@ -92,7 +93,10 @@ class Run(Builder):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._exits:
             if isinstance(error, Exception):
-                self._metrics.write(self.frames)  # If a non-finite loss came first, that is the cause to report.
+                with suppress(BatchError):  # Of later batches, which were refused for the same cause.
+                    self._metrics.write(self.frames)  # If a non-finite loss came first, that is the cause to report.
+            if isinstance(error, BatchError):
+                raise RunError(f"At frame {self.frames}: {error} The last checkpoint is kept.") from error
 
     def seed(self, purpose: int) -> int:
         """A seed that differs for each purpose, each process and after a resume, so that no episode is played twice."""

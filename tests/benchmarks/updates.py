@@ -22,6 +22,8 @@ from tests.peers import stock_dqn, stock_iql, stock_ppo, stock_sac, stock_td3
 
 # HalfCheetah's sizes.
 OBS, ACT, TAU = 17, 6, 0.005
+# Thousands of larger steps on one batch would diverge, and a step costs the same at any size.
+LR = 1e-6
 
 
 def mlp(inputs, outputs, width):
@@ -52,7 +54,7 @@ def transitions(rows):
 
 
 def contender(objectives, parameters, move_targets=None):
-    optimizer = torch.optim.Adam(parameters, 3e-4, fused=True)
+    optimizer = torch.optim.Adam(parameters, LR, fused=True)
 
     def update():
         optimizer.zero_grad()
@@ -65,7 +67,7 @@ def contender(objectives, parameters, move_targets=None):
 
 
 def ours(loss, batch, compile, targets=True):
-    optimizer = torch.optim.Adam(loss.trained_parameters(), 3e-4, fused=True)
+    optimizer = torch.optim.Adam(loss.trained_parameters(), LR, fused=True)
     update = rlloss.Update(loss, optimizer, TAU if targets else None, compile=compile)
     return lambda: rlloss.total(loss(batch)), partial(update, batch)
 

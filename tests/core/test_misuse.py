@@ -1,13 +1,14 @@
 """Set-ups that would run and do nothing."""
 
 import re
-import warnings
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import Bounded
 from torchrl.modules import MLP, ValueOperator
+from torchrl.objectives import SACLoss, ValueEstimators
 
 import rlloss
 
@@ -21,41 +22,85 @@ def sac():
     return rlloss.SACLoss(*networks(), target_entropy=-1.0)
 
 
-@pytest.mark.parametrize(
-    ("name", "path"), [("gamma", "loss['qvalue'].estimator.gamma"), ("target_entropy", "loss['alpha'].target_entropy")]
-)
-def test_a_parts_coefficient_set_on_the_whole_names_its_path(name, path):
-    with pytest.warns(UserWarning, match=re.escape(path)):
-        setattr(sac(), name, 0.5)
-
-
-def test_an_argument_that_became_a_weight_is_warned_of_too():
-    loss = rlloss.PPOLoss(networks()[0], ValueOperator(MLP(3, 1)))
-    with pytest.warns(UserWarning, match="weights"):
-        loss.entropy_coeff = 0.5
-
-
-def test_attributes_of_ones_own_and_real_coefficients_are_left_in_peace():
+@pytest.mark.parametrize("number", [0.5, np.float32(0.5), torch.tensor(0.5)], ids=type)
+def test_a_setting_of_the_whole_reaches_the_one_part_that_has_it(number):
     class Mine(rlloss.SACLoss):
         pass
 
-    with warnings.catch_warnings(action="error"):
-        Mine(*networks(), target_entropy=-1.0).gamma = 0.5
-        loss = sac()
-        loss.steps, loss["alpha"].target_entropy = 3, -2.0
-        rlloss.Update(loss, torch.optim.Adam(loss.trained_parameters()))
-    assert loss.steps == 3
+    loss = rlloss.Compose({"sac": Mine(*networks(), target_entropy=-1.0)})
+    loss.gamma, loss["sac"].target_entropy, loss.subset = number, number, 1
+    estimator = loss["sac"]["qvalue"].estimator
+    assert (estimator.gamma, loss["sac"]["alpha"].target_entropy, estimator.subset) == (0.5, 0.5, 1)
 
 
-def test_torchrls_way_to_swap_the_estimator_names_ours():
-    with pytest.warns(UserWarning, match="estimator = other"):
-        sac().make_value_estimator(rlloss.OneStepBootstrap(None))
+@pytest.mark.parametrize(
+    ("make", "name", "advice"),
+    [
+        (lambda: rlloss.Compose({"a": sac(), "b": sac()}), "gamma", "loss['b']['qvalue'].estimator.gamma"),
+        (lambda: rlloss.Compose({"theirs": SACLoss(*stock(), target_entropy=-1)}), "gamma", "value_estimator.gamma"),
+        (lambda: rlloss.PPOLoss(networks()[0], ValueOperator(MLP(3, 1))), "entropy_coeff", "loss.weights"),
+        (sac, "alpha", "build a new loss"),
+        (sac, "critics", "loss['actor'].critics"),
+    ],
+)
+def test_a_setting_that_no_single_part_has_is_refused(make, name, advice):
+    with pytest.raises(AttributeError, match=re.escape(advice)):
+        setattr(make(), name, 0.5)
 
 
-def test_an_update_names_the_objectives_that_no_optimiser_serves():
+def test_attributes_of_ones_own_are_left_in_peace():
+    class Mine(rlloss.SACLoss):
+        def horizon(self):
+            return 1 / (1 - self.gamma)
+
+    loss = Mine(*networks(), target_entropy=-1.0)
+    loss.gamma, loss.steps = 0.5, 3
+    assert (loss.horizon(), loss.steps, loss["qvalue"].estimator.gamma) == (2, 3, 0.99)
+
+
+def test_torchrls_way_to_set_the_estimator_takes_effect():
+    loss = sac()
+    estimator = loss["qvalue"].estimator
+    loss.make_value_estimator(ValueEstimators.TDLambda, gamma=0.5, lmbda=0.25)
+    assert (estimator.gamma, estimator.lmbda) == (0.5, 0.25)
+    loss.make_value_estimator(ValueEstimators.TD0)
+    assert estimator.lmbda == 0
+    loss.make_value_estimator(other := rlloss.OneStepBootstrap(None))
+    assert loss["qvalue"].estimator is other
+
+
+@pytest.mark.parametrize("kind", [ValueEstimators.GAE, ValueEstimators.TD1, None])
+def test_an_estimator_that_a_loss_cannot_make_is_refused(kind):
+    with pytest.raises(TypeError, match="the estimator that runs before it"):
+        rlloss.PPOLoss(networks()[0], ValueOperator(MLP(3, 1))).make_value_estimator(kind, gamma=0.5)
+    with pytest.raises(TypeError, match=r"can set \['gamma'\]"):
+        rlloss.IQLLoss(*networks(), ValueOperator(MLP(3, 1))).make_value_estimator(kind, lmbda=0.5)
+
+
+def test_an_update_refuses_objectives_that_no_optimiser_serves():
     actor, critics = networks()
-    with pytest.warns(UserWarning, match="of loss_qvalue, loss_alpha, which"):
-        rlloss.Update(rlloss.SACLoss(actor, critics, target_entropy=-1.0), torch.optim.Adam(actor.parameters()))
+    loss = rlloss.SACLoss(actor, critics, target_entropy=-1.0)
+    with pytest.raises(ValueError, match="of loss_qvalue, loss_alpha, which"):
+        rlloss.Update(loss, torch.optim.Adam(actor.parameters()))
+    critics.requires_grad_(False), loss["alpha"].temperature.requires_grad_(False)
+    rlloss.Update(loss, torch.optim.Adam(actor.parameters()))
+
+
+def stock():
+    actor, critics = networks()
+    return actor, critics.members[0]
+
+
+def test_the_critic_that_torchrl_has_copied_is_refused_in_a_term_and_in_an_optimiser():
+    actor, critic = stock()
+    theirs = SACLoss(actor, critic, target_entropy=-1.0)
+    for reader in (critic, rlloss.Target(critic)):
+        with pytest.raises(ValueError, match="trains copies"):
+            rlloss.Compose({"sac": theirs, "own": rlloss.QPolicyLoss(actor, reader)})
+    loss = rlloss.Compose({"sac": theirs, "own": rlloss.EntropyLoss(actor)})
+    with pytest.raises(ValueError, match=r"SACLoss\.qvalue_network_params"):
+        rlloss.Update(loss, torch.optim.Adam([*actor.parameters(), *critic.parameters(), theirs.log_alpha]))
+    rlloss.Update(loss, torch.optim.Adam(loss.trained_parameters()))
 
 
 class Slip(rlloss.Loss):

@@ -21,7 +21,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 BACKEND = "dummy"  # What C++ sees. The autograd engine asks it for streams.
-state = SimpleNamespace(graph=None, refuses_waits=False, largest=0)
+state = SimpleNamespace(graph=None, refuses_waits=False, is_busy=False, largest=0)
 
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2", "unique_dim"}
@@ -106,7 +106,10 @@ def enforce_rules(func, args, kwargs, on_device, on_host, stays):
     if name in WAITS or (func is aten.repeat_interleave.Tensor and "output_size" not in kwargs):
         wait(func)
     if name in ("_to_copy", "copy_", "_foreach_copy_"):
-        if on_host or not stays:
+        if kwargs.get("non_blocking"):
+            if on_host or not stays:
+                refuse_in_capture("copies between the host and the device", func)
+        elif on_host or not stays:
             wait(func)
     elif name in INDEXING:
         if not isinstance(args[0], Simulated):
@@ -228,6 +231,20 @@ class Stream:
         return Stream
 
 
+class Event:
+    """With ``state.is_busy``, the device has not yet got to any event, and waiting for one is a wait."""
+
+    def __init__(self, *args, **kwargs):
+        self.record = self.wait = nothing
+
+    def query(self):
+        return not state.is_busy
+
+    def synchronize(self):
+        if state.is_busy:
+            wait("Event.synchronize")
+
+
 def nothing(*args, **kwargs):
     return None
 
@@ -251,7 +268,7 @@ def install():
         is_bf16_supported=lambda *_, **__: True,
         set_sync_debug_mode=lambda mode: vars(state).update(refuses_waits=mode == "error"),
         Stream=Stream,
-        Event=Stream,
+        Event=Event,
         current_stream=Stream,
         stream=lambda _: contextlib.nullcontext(),
         CUDAGraph=Graph,

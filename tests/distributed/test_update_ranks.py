@@ -1,3 +1,4 @@
+import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -8,6 +9,7 @@ import rlloss
 from rlloss.functional import across_ranks
 from tests.contract.registry import build
 from tests.distributed.launch import on_two_ranks
+from tests.faults import SPOILERS, learner, state_of
 
 
 def train(case, compile, rank=None):
@@ -29,3 +31,25 @@ def each_rank(rank):
 @pytest.mark.slow
 def test_two_ranks_take_the_step_of_one_process_on_the_joined_batch():
     on_two_ranks(each_rank)
+
+
+def refusing_together(rank):
+    for compile, spoil in itertools.product((False, "replay"), SPOILERS.values()):
+        loss, batch = learner()
+        update = rlloss.Update(loss, torch.optim.Adam(loss.trained_parameters()), compile=compile)
+        with across_ranks():
+            update(batch.clone())
+            before = state_of(update)
+            with pytest.raises(rlloss.BatchError, match=spoil.cause if rank else "another rank|Another rank"):
+                update(spoil(batch) if rank else batch.clone())
+            assert_close(state_of(update), before, rtol=0, atol=0)
+            update(batch.clone())
+    shuffle = SPOILERS["shuffled"]
+    for call in (loss["value"].estimator, torch.nn.parallel.DistributedDataParallel(loss)):
+        with across_ranks(), pytest.raises(rlloss.BatchError, match=shuffle.cause if rank else "Another rank"):
+            call(shuffle(batch) if rank else batch.clone())
+
+
+@pytest.mark.slow
+def test_all_ranks_refuse_a_batch_that_one_has():
+    on_two_ranks(refusing_together)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
@@ -122,6 +122,7 @@ def test_targets_are_linear_in_the_reward(kind, batch, scale):
 def test_an_episode_full_of_nan_leaves_the_others_alone(kind, batch, data):
     episodes = batch["collector", "traj_ids"].unsqueeze(-1)
     spoilt = episodes == data.draw(st.integers(0, int(episodes.max())))
+    assume(2 * spoilt.any(-2).sum() <= batch.numel())  # Or most rows would lack a successor, which is refused.
     expected = kind(None).value_estimate(batch)
     for key in (REWARD, NEXT_VALUE, "state_value"):
         batch[key] = batch[key].masked_fill(spoilt, torch.nan).requires_grad_()

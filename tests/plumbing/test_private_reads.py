@@ -58,10 +58,11 @@ def test_a_version_counts_changes_in_place():
     assert internals.version_of(x.add_(1)) == before + 1
 
 
-def test_an_assertion_on_the_device_raises():
-    internals.assert_on_device(torch.tensor(True), "fine")
-    with pytest.raises(RuntimeError, match="the cause"):
-        internals.assert_on_device(torch.tensor(False), "the cause")
+def test_only_vmap_hides_a_tensors_values():
+    seen = []
+    for transform in (torch.vmap, torch.func.grad):
+        transform(lambda x: seen.append(internals.under_vmap()) or x.sum())(torch.ones(2))
+    assert seen == [True, False] and not internals.under_vmap()
 
 
 def test_a_modules_dictionaries_are_the_live_ones():

@@ -68,7 +68,7 @@ def test_a_non_finite_loss_ends_the_run_and_spares_the_checkpoint(recipe, train,
 
     monkeypatch.setattr("rlloss.training.run.load_callback", lambda _: Spoil())
     assert train(recipe, "--checkpoint-seconds 0 --callbacks spoil") == 1
-    assert "The loss is not finite" in capsys.readouterr().err
+    assert "'observation' holds nan" in capsys.readouterr().err
     assert all(x.isfinite().all() for x in read_tensors(tmp_path / "checkpoint.pt")["shared"]["loss"].values())
 
 

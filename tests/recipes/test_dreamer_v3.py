@@ -150,9 +150,9 @@ def test_the_kl_weights_set_the_balance_under_harmonizers(tmp_path, device):
     assert [float(x) for name, x in state.items() if name.endswith((".dynamics", ".representation"))] == [0.75, 0.25]
 
 
-def test_episodes_too_short_for_the_windows_are_warned_of(tmp_path, device, recwarn):
-    short = {"env_kwargs": '{"max_episode_steps": 1}'}
-    train(tiny(tmp_path / "roomy", device, max_starts=4, **short))
-    assert not [w for w in recwarn if "--max-starts" in str(w.message)]
-    with pytest.warns(UserWarning, match="--max-starts"):
-        train(tiny(tmp_path / "tight", device, **short))
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_the_windows_get_room_for_the_shortest_episodes(steps, tmp_path, device, monkeypatch):
+    monkeypatch.setattr("rlloss.algorithms.dreamer.world_model.can_read", lambda _: False)  # As on a GPU.
+    train(tiny(tmp_path, device, env_kwargs=f'{{"max_episode_steps": {steps}}}'))
+    (path,) = (tmp_path / "metrics").rglob("dropped_steps.csv")
+    assert {float(line.split(",")[1]) for line in path.read_text().split()} == {0}

@@ -56,7 +56,7 @@ def test_the_scale_settles_at_its_closed_form(size):
 def test_a_negative_term_is_an_error(device):
     if device.type != "cpu":
         pytest.skip("a failed assertion on the device would end the process")
-    with pytest.raises(RuntimeError, match="'loss_a' is negative"):
+    with pytest.raises(rlloss.BatchError, match="'loss_a' is negative"):
         rlloss.Harmonized(Stored("a"))(TensorDict(a=[1.0, -3.0], batch_size=[2]))
 
 

@@ -194,7 +194,8 @@ class NormalizerFedThePadding(Sound):
 @caught_by("mask", r"loss_critic is(.|\n)*broadcast to \[B, B\]")
 class ColumnAgainstRow(Sound):
     def penalty(self, ctx, error):
-        return (error - error.squeeze(-1).unsqueeze(-2)).square()
+        # The call itself refuses pairs of rows that are plain to see.
+        return (error - error.squeeze(-1).unsqueeze(-2)).square().mean(-1, keepdim=True)
 
 
 @caught_by("mask", r"NaN instead of zeros in masked padding, loss_critic is nan")

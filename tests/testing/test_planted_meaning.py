@@ -46,7 +46,7 @@ def without_ends(*shape):
     batch = make_batch(*shape).exclude("value_target")
     for flag in ("done", "terminated", "truncated"):
         batch["next", flag] = torch.zeros_like(batch["next", flag])
-    return batch
+    return batch.refine_names(..., "time")
 
 
 @pytest.mark.parametrize(

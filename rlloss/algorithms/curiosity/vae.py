@@ -12,8 +12,8 @@ from rlloss.core.reduction import Masked, Reduction, Terms
 from rlloss.functional.images import ssim
 from rlloss.functional.shapes import widen
 from rlloss.networks.moments import RunningMoments
+from rlloss.plumbing.faults import refuse_if
 from rlloss.plumbing.keys import Keys
-from rlloss.plumbing.torch_internals import assert_on_device
 
 
 class VAELoss(CuriosityLoss):
@@ -87,7 +87,7 @@ class VAELoss(CuriosityLoss):
         if x.ndim != len(rows) + 3:
             raise ValueError(f"SSIM needs observations [channels, height, width], not {list(x.shape[len(rows) :])}.")
         message = "SSIM needs images in [0, 1]: divide them by 255, keep them as uint8, or use reconstruction='mse'."
-        assert_on_device(~(((x < 0) | (x > 1)) & x.isfinite()).any(), message)
+        refuse_if((((x < 0) | (x > 1)) & x.isfinite()).any(), message)
         return 1 - ssim(decoded, x)
 
     def novelty(self, x: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from torchrl.envs import TensorDictPrimer
 from rlloss.algorithms.dreamer.networks import LATENT
 from rlloss.algorithms.dreamer.observations import ObservationScales, embed
 from rlloss.algorithms.dreamer.rssm import RSSM
+from rlloss.core.action_values import action_probabilities
+from rlloss.core.context import Context
 from rlloss.functional.categorical import draw_one_hot
 from rlloss.functional.shapes import as_flag
 from rlloss.networks.policies import deterministic_action
@@ -31,6 +33,7 @@ class LatentPolicy(TensorDictModuleBase):
 
     #: Sample the latent state whatever the exploration type.
     sample_state = False
+    mask_key: Key = "action_mask"
 
     def __init__(
         self, scales: ObservationScales, encoder: Any, rssm: RSSM, actor: nn.Module, keys: tuple[Key, Key, Key]
@@ -57,6 +60,20 @@ class LatentPolicy(TensorDictModuleBase):
             return fresh.new_zeros((*td.shape, len(fresh)))
         return torch.where(as_flag(is_init).reshape(*td.shape, 1), 0.0, belief.to(fresh.dtype))
 
+    def _act(self, latent: TensorDictBase, allowed: Tensor | None) -> Tensor:
+        """The action as the RSSM reads it."""
+        code = self.rssm.action_code
+        if allowed is None or not code.discrete:
+            key = self.action_key if self.action_key in self.actor.out_keys else None
+            return code(deterministic_action(self.actor, call(self.actor, latent), key), latent.ndim)
+        probs, _, _ = action_probabilities(Context(latent.set(self.mask_key, allowed)), self.actor, self.mask_key)
+        scores = (
+            probs
+            if interaction_type() not in (None, InteractionType.RANDOM)
+            else probs / torch.empty_like(probs).exponential_()
+        )
+        return code(scores.argmax(-1, keepdim=True), latent.ndim)
+
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         rssm, fresh = self.rssm, self.rssm.first_belief()
         observations = {}
@@ -70,9 +87,7 @@ class LatentPolicy(TensorDictModuleBase):
         mode = not self.sample_state and interaction_type() not in (None, InteractionType.RANDOM)
         state = draw_one_hot(probs, mode=mode, straight_through=False).flatten(-2)
 
-        result = call(self.actor, TensorDict({LATENT: torch.cat([belief, state], -1)}, td.shape))
-        key = self.action_key if self.action_key in self.actor.out_keys else None
-        action = rssm.action_code(deterministic_action(self.actor, result, key), td.ndim)
+        action = self._act(TensorDict({LATENT: torch.cat([belief, state], -1)}, td.shape), fetch(td, self.mask_key))
         td.set(self.action_key, rssm.action_code.to_spec(action))
         td.set(self.belief_key, carried)
         return td.set(under_next(self.belief_key), rssm(belief, state, action))

@@ -13,14 +13,16 @@ from rlloss.algorithms.dreamer.latent_policy import LatentPolicy
 from rlloss.algorithms.dreamer.networks import LATENT, ScalarHead, check_scalar_head
 from rlloss.algorithms.dreamer.observations import ObservationScales, embed
 from rlloss.algorithms.dreamer.rssm import RSSM
-from rlloss.core.episodes import EpisodeKeys, finite_rows, read_done, read_terminated
-from rlloss.core.order import read_gaps, warn_of_breaks
+from rlloss.core.episodes import EpisodeKeys, finite_rows, read_terminated
+from rlloss.core.order import read_cuts
 from rlloss.core.rows import Rows, shape_error
+from rlloss.core.unknown import leave_out_lost
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import pad_right
 from rlloss.networks.moments import RunningMoments
 from rlloss.plumbing.calls import call, check_keyed
 from rlloss.plumbing.entries import fetch, new_batch
+from rlloss.plumbing.faults import can_read, refuse_if
 from rlloss.plumbing.keys import Key, Keys, Renamable, under_next, unique
 
 
@@ -61,7 +63,7 @@ def _by_row(rows: Rows, layout: Arrivals, belief: Tensor, stored: Tensor) -> Ten
     """The belief that met each row's own observation, or ``stored`` where the window does not give it."""
     row = torch.arange(rows.shape[-1], device=stored.device).expand(rows.shape).contiguous()
     step = torch.searchsorted(layout.row, row).clamp_max(layout.row.shape[-1] - 1)
-    # A row that is masked, or that `max_starts` left out, has no step of its own.
+    # A row that is masked has no step of its own.
     follows = (layout.mask & ~layout.first).gather(-1, step) & (layout.row.gather(-1, step) == row)
     fresh = belief.take_along_dim((step - 1).clamp_min(0).unsqueeze(-1), -2)  # The step before the one that it gives.
     return torch.where(follows.unsqueeze(-1), fresh.to(stored.dtype), stored)
@@ -82,8 +84,8 @@ class WorldModel(Renamable, nn.Module):
         decoder: Writes the observations to reconstruct, under their own keys and on those same scales.
         reward: A :class:`~rlloss.modules.TwoHotHead` or a :class:`~rlloss.modules.SymlogHead`.
         continuation: Writes, as its last output, the logit that the episode goes on. Without it, dreams never end.
-        max_starts: How many sequences one window may hold. With more, the window's last steps are left out, and
-            counted in the metric ``dropped_steps``.
+        max_starts: How many sequences one window may hold. An eager call in one CPU process makes room for more.
+            Elsewhere shapes cannot follow the data, and such a batch is refused.
         normalizers: For some observation keys, the moments of the stored values, which you update with each new
             rollout. A vector is standardised before ``symlog``, so that a dimension in small units is not
             neglected. An image is shifted to a mean of 0.5 in every pixel, which removes a still background.
@@ -159,9 +161,8 @@ class WorldModel(Renamable, nn.Module):
                 "single ones. Collect without MultiStep."
             )
         like = torch.empty((*rows.shape, 1), dtype=dtype, device=rows[keys.action].device)
-        cuts = read_gaps(rows, keys, like) | read_done(rows, keys, like)
-        warn_of_breaks(self, rows, cuts)
-        layout = pack(cuts.squeeze(-1), rows.mask, self.max_starts)
+        leave_out_lost(rows, keys, self.encoder.in_keys)
+        layout = self._lay_out(rows, read_cuts(rows, keys, like).squeeze(-1))
         ended = read_terminated(rows, keys, like).squeeze(-1)
         observations, seen = self._observations(rows, layout, ended, dtype)
         action = layout.choose(0.0, self._action(rows))
@@ -186,6 +187,18 @@ class WorldModel(Renamable, nn.Module):
             probs,
             torch.cat([belief, state], -1).to(dtype),
         )
+
+    def _lay_out(self, rows: Rows, cuts: Tensor) -> Arrivals:
+        layout = pack(cuts, rows.mask, self.max_starts)
+        if can_read(cuts):
+            lacking = int(layout.dropped.max())
+            return pack(cuts, rows.mask, self.max_starts + lacking) if lacking else layout
+        refuse_if(
+            (layout.dropped > 0).any(),
+            f"A window holds more than max_starts={self.max_starts} episodes or slices, so its last steps would be "
+            "lost. Raise the WorldModel's max_starts.",
+        )
+        return layout
 
     def _observations(
         self, rows: Rows, layout: Arrivals, ended: Tensor, dtype: torch.dtype
@@ -275,16 +288,21 @@ class WorldModel(Renamable, nn.Module):
                 result[name, key] = self.scales.invert(key, x, rows[key], len(rows.shape))
         return result
 
-    def policy(self, actor: nn.Module, *, sample_state: bool = False) -> LatentPolicy:
+    def policy(self, actor: nn.Module, *, sample_state: bool = False, mask_key: Key | None = None) -> LatentPolicy:
         """A recurrent policy for a collector or a rollout, which shares this model's networks and ``actor``.
 
         It reads the observations and ``is_init``, so give the environment an ``InitTracker``. It writes the action,
         within its bounds, and carries ``belief`` from step to step. ``env.append_transform(
         policy.make_tensordict_primer())`` declares that entry. With ``sample_state`` it samples the latent state also
         without exploration, as the official code does: the actor was trained on samples, and never on modes.
+
+        It takes only the discrete actions that an entry ``action_mask`` allows. ``mask_key`` names another entry, and
+        lists it among the ``in_keys``.
         """
         keys = self.tensor_keys
         names = (keys.action, keys.belief or "belief", keys.is_init)
         policy = LatentPolicy(self.scales, self.encoder, self.rssm, actor, names)
         policy.sample_state = sample_state
+        if mask_key is not None:
+            policy.mask_key, policy.in_keys = mask_key, [*policy.in_keys, mask_key]
         return policy

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from rlloss.algorithms.svg.reproduction import reproduce, reproduce_scored
 from rlloss.core.context import Context
-from rlloss.core.episodes import read_done, read_terminated
+from rlloss.core.episodes import read_terminated
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Routes
-from rlloss.core.order import read_gaps, warn_of_breaks
+from rlloss.core.order import read_cuts
 from rlloss.core.reduction import Masked, Reduction, Terms
 from rlloss.core.successors import successors
 from rlloss.dynamics.losses import TransitionLoss
@@ -241,9 +241,8 @@ class TrajectorySVGLoss(_ValueGradientLoss):
         observed, known = self.successor(ctx, self.model)
         like = observed[..., :1]
         terminated = read_terminated(ctx, keys, like)
-        ends = read_done(ctx, keys, like) | read_gaps(ctx, keys, like)
+        ends = read_cuts(ctx, keys, like)
         starts = ends.roll(1, time)
-        warn_of_breaks(self, ctx, ends)
         unrolled = while_frozen(self.model, lambda model: self._unroll(model, ctx, observed, starts))
         state, action, next_state, head, discount = unrolled
         reward = select(self._reward(ctx, state, action, next_state, head), known)

@@ -8,8 +8,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rlloss.core.blame import NOT_FINITE, explain
 from rlloss.core.regions import Closure, Region
 from rlloss.functional.ranks import joint_gradient, unflatten
+from rlloss.plumbing.faults import BatchError, Flag, check_faults
 from rlloss.plumbing.torch_internals import foreach_copy_, foreach_sub
 
 SHRINK, ATTEMPTS, SUFFICIENT, NEGLIGIBLE = 0.8, 15, 0.1, 1e-7
@@ -27,13 +29,15 @@ class TrustRegionOptimizer(torch.optim.Optimizer):
         return [p for p in self.param_groups[0]["params"] if p.requires_grad]
 
     def _open(self, closure: Closure | None) -> Region:
-        with torch.enable_grad():
+        with Flag(type(self).__name__) as flag, torch.enable_grad():
             region = closure() if callable(closure) and not isinstance(closure, nn.Module) else None
         if not isinstance(region, Region):
             raise TypeError(
                 f"{type(self).__name__} differentiates the loss itself: call optimizer.step(loss.closure(batch)) with "
                 "a TrustRegionLoss or a ValueLoss, and no backward(). Under a Trainer, use TrustRegionStepper."
             )
+        flag.settle(region.objective.device)
+        check_faults()  # The search waits for the device anyway.
         return region
 
     def _gradient(self, region: Region) -> Tensor:
@@ -46,7 +50,11 @@ class TrustRegionOptimizer(torch.optim.Optimizer):
                 f"{type(region.loss).__name__} reaches none of this {type(self).__name__}'s parameters. "
                 "Build the optimiser from the network that the loss trains."
             )
-        return joint_gradient(gradients, parameters)
+        gradient = joint_gradient(gradients, parameters)
+        if not (gradient.norm() + region.objective).isfinite():
+            region.statistics.restore()
+            raise BatchError(explain(region.loss, region.ctx.batch, [NOT_FINITE], 1))
+        return gradient
 
     @torch.no_grad()
     def _take(self, region: Region, gradient: Tensor, step: Tensor | None, **metrics: Tensor | float) -> TensorDict:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rlloss.plumbing.faults import refuse_if
 from rlloss.plumbing.torch_internals import tracer
 from rlloss.plumbing.tracing.nests import find, replace
 
@@ -151,8 +152,8 @@ class Recorder(TorchDispatchMode):
             raise _refusal("reads a tensor's values to choose a number, a branch or a shape")
         flag = func(*args)
         if "torchrl" in package:
-            same = self.__torch_dispatch__(aten.eq.Scalar, (), (args[0], flag))
-            self._add(aten._assert_async.msg, (same, f"`{frame.line}` has changed since it was traced."), {})
+            changed = self.__torch_dispatch__(aten.ne.Scalar, (), (args[0], flag))
+            refuse_if(changed, f"`{frame.line}` has changed since it was traced.")
         return flag
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -170,12 +171,14 @@ class Recorder(TorchDispatchMode):
             return self.__torch_dispatch__(aten.clone.default, types, args)
         if find((torch.Generator, torch.ScriptObject), (args, kwargs)):
             raise _refusal("uses a generator or a process group of its own")
-        operation, written = self._add(func, args, kwargs), _written(func, args, kwargs)
-        if torch.Tag.inplace_view in func.tags:
-            operation.func, written = getattr(getattr(aten, func._opname[:-1]), func._overloadname), []
+        is_view = torch.Tag.inplace_view in func.tags
+        written = [] if is_view else _written(func, args, kwargs)
         for base in (self.value_of(x).base for x in written):
             if base.source is not None and base not in self._before:
-                self._before[base] = base.source.clone()
+                self._before[base] = self.__torch_dispatch__(aten.clone.default, (), (base.source,))
+        operation = self._add(func, args, kwargs)
+        if is_view:
+            operation.func = getattr(getattr(aten, func._opname[:-1]), func._overloadname)
         out = func(*args, **kwargs)
 
         def result(x: Tensor) -> Value | None:
@@ -186,6 +189,13 @@ class Recorder(TorchDispatchMode):
 
         operation.results = replace(Tensor, result, out)
         return out
+
+    @torch.no_grad()
+    def gate(self, refused: Tensor) -> None:
+        """Have the graph put back all state that it has changed so far, if the batch is ``refused``."""
+        for value, before in self._before.items():
+            state: Any = value.source
+            state.copy_(torch.where(refused.to(state.device), before, state))
 
     def undo(self) -> None:
         for value, before in self._before.items():

@@ -108,7 +108,7 @@ class Config(WarmupConfig):
     length: int = 8
     """Transitions in each window."""
     max_starts: int | None = None
-    """How many episodes a window has room for; by default enough for episodes of nine steps."""
+    """How many episodes a window has room for at first; by default enough for episodes of nine steps."""
     horizon: int = 15
     """Imagined actions from each replayed state."""
 

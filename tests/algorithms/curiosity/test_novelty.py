@@ -86,7 +86,7 @@ def test_ssim_bonus_is_one_minus_ssim_of_the_newest_frame_scaled_to_one():
 def test_ssim_refuses_standardised_images():
     with pytest.raises(ValueError, match=r"images in \[0, 1\]"):
         image_vae(reconstruction="ssim", normalizer=RunningMoments((1, 12, 12)))
-    with pytest.raises(RuntimeError, match=r"images in \[0, 1\]"):  # On CUDA the assertion would end the process.
+    with pytest.raises(rlloss.BatchError, match=r"images in \[0, 1\]"):  # On CUDA the assertion would end the process.
         image_vae(reconstruction="ssim").cpu()(arriving(torch.randn(2, 1, 12, 12).cpu()))
 
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
-from torchrl.envs import GymEnv, InitTracker, StepCounter, TransformedEnv
+from torchrl.envs import ExplorationType, GymEnv, InitTracker, StepCounter, TransformedEnv, set_exploration_type
 
 import rlloss
 from rlloss.algorithms.dreamer.observations import ObservationScales
@@ -46,6 +46,7 @@ def test_each_window_resets_at_its_own_place_and_no_gradient_crosses():
     batch = transitions(2, 3)
     for key in ("terminated", "done"):
         batch["next", key] = torch.tensor([[True, False, False], [False, False, False]])
+    batch["next", "observation"] = batch["observation"].roll(-1, 1)
     start = batch["observation"].requires_grad_()
 
     last = world_model().observe(batch).probs[:, 3, 0, 0]
@@ -61,10 +62,14 @@ def test_the_callers_batch_gets_no_first_flag():
     assert_close(batch.to_dict(), before.to_dict())
 
 
-def test_steps_that_do_not_fit_are_counted():
+def test_steps_that_do_not_fit_get_room_or_are_refused():
     model = world_model(max_starts=1)
-    assert observed(model.observe(two_episodes())) == [1, 2, 3, 11, 12]
-    assert rlloss.ReconstructionLoss(model)(two_episodes())["dropped_steps"] == 1
+    assert observed(model.observe(two_episodes())) == [1, 2, 3, 11, 12, 13]
+    loss = rlloss.RewardLoss(model)
+    update = rlloss.Update(loss, torch.optim.SGD(loss.trained_parameters()), compile="replay")
+    update(two_episodes())
+    with pytest.raises(rlloss.BatchError, match="max_starts=1"):
+        update(two_episodes())
 
 
 def test_a_masked_row_gives_no_step_and_restarts_the_sequence():
@@ -242,12 +247,27 @@ def test_beliefs_across_several_ends_are_each_episodes_own_or_stay_as_stored(max
     )
     step = torch.arange(9).reshape(1, 9, 1)
     batch["next"].update({"done": step % 2 == 1, "terminated": step % 2 == 1, "truncated": step < 0})
+    batch["next", "observation"] = batch["observation"].roll(-1, 1)
     batch["belief"] = torch.where(step % 2 == 0, 0.0, 7.0).expand(1, 9, model.rssm.belief_size).clone()
 
     found = seeded(model.beliefs, batch)
     seeded(rlloss.RewardLoss(model), batch)
 
-    # Each episode of two rows takes three of the 9 + max_starts steps.
-    refreshed = [row for row in (1, 3, 5, 7) if 3 * (row + 1) // 2 <= 9 + max_starts]
-    assert (found != batch["belief"]).any(-1)[0].nonzero().flatten().tolist() == refreshed
+    assert (found != batch["belief"]).any(-1)[0].nonzero().flatten().tolist() == [1, 3, 5, 7]
     assert_close(batch["fresh"], found)
+
+
+@pytest.mark.parametrize("kind", [ExplorationType.RANDOM, ExplorationType.DETERMINISTIC])
+def test_the_policy_draws_from_the_actor_among_the_allowed_actions(kind):
+    spec = Categorical(3)
+    model = world_model(spec)
+    layer = nn.Linear(model.rssm.latent_size, 3)
+    nn.init.zeros_(layer.weight)
+    layer.bias.data = torch.tensor([0.1, 0.6, 0.3]).log()
+    state = transitions(4000, 1)[:, 0].select("observation").set("is_init", torch.ones(4000, 1, dtype=torch.bool))
+    state["action_mask"] = torch.tensor([True, False, True]).expand(4000, 3)
+    with set_exploration_type(kind):
+        action = model.policy(DreamerActor(layer, spec, unimix=0.0))(state)["action"]
+    expected = [0.25, 0, 0.75] if kind == ExplorationType.RANDOM else [0, 0, 1]
+    assert (action.bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.03)
+    assert not (action == 1).any()

@@ -221,11 +221,13 @@ def test_nothing_to_learn_gives_no_step_and_no_nan(make, cause, line_search):
     loss, optimizer = rlloss.TrustRegionLoss(actor, normalize_advantage=cause != "zero gradient"), make(actor)
     optimizer.param_groups[0]["line_search"] = line_search
 
-    metrics = optimizer.step(loss.closure(spoiled))
+    if cause == "nan":
+        with pytest.raises(rlloss.BatchError, match=r"loss_objective .* 'observation' holds nan in row \[3\]"):
+            optimizer.step(loss.closure(spoiled))
+    else:
+        assert all(x.isfinite() for x in optimizer.step(loss.closure(spoiled)).exclude("improvement_ratio").values())
 
     assert torch.equal(weights(actor), start)
-    assert metrics["loss"].isnan() == (cause == "nan")
-    assert cause == "nan" or all(x.isfinite() for x in metrics.exclude("improvement_ratio").values())
     assert 0 < optimizer.step(loss.closure(batch))["step_norm"] < math.inf
 
 

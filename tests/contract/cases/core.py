@@ -102,7 +102,7 @@ def agents_batch():
     for key, size in (("observation", OBS), (("next", "observation"), OBS), ("action", ACT), ("advantage", 1)):
         batch[key] = torch.rand(2, AGENTS, AGENTS, size) - 0.5
     batch["action_log_prob"] = torch.randn(2, AGENTS, AGENTS) * 0.3 - 1.5
-    return batch
+    return batch.set(("collector", "traj_ids"), torch.zeros(2, AGENTS, dtype=torch.long))  # Made up, and in order.
 
 
 def sac_agents():
