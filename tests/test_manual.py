@@ -68,6 +68,8 @@ def given(page):
     names |= {"collector": [batch[None].clone()], "observation_size": 3, "state_size": 3, "action_size": 1}
     names |= dict.fromkeys(("steps", "epochs", "updates"), 2) | {x.__name__: x for x in IMPORTED}
     match page:
+        case "odd-input":
+            names["update"] = rlloss.Update(loss, names["optimizer"])
         case "curiosity":
             names |= {"predictor": nn.Linear(3, 4), "target": nn.Linear(3, 4)}
         case "dreamer":

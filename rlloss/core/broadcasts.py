@@ -3,7 +3,9 @@
 A size may equal the number of rows by chance, so a suspicion is settled by a call on another number of rows.
 """
 
-import inspect
+import itertools
+import os
+import traceback
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +22,7 @@ from rlloss.plumbing.devices import capturing
 from rlloss.plumbing.entries import map_leaves
 from rlloss.plumbing.faults import unchecked
 from rlloss.plumbing.freezing import keeping_statistics
-from rlloss.plumbing.torch_internals import tracing
+from rlloss.plumbing.torch_internals import base_of, tracing
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "minimum", "maximum", "min", "max", "where"}
 _ARITHMETIC |= {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
@@ -34,25 +36,20 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, shape: torch.Size) -> None:
         super().__init__()
         self.shape, self.lines = shape, list[str]()
-        self._meant: list[Tensor] = []
+
+    def _broadcasts(self, column: Tensor, flat: Tensor) -> bool:
+        is_rows = flat.shape in (self.shape, (self.shape.numel(),)) and flat.numel() > 1
+        # Two views of the same numbers, as in x[:, None] - x, mean all pairs.
+        return is_rows and column.shape == (*flat.shape, 1) and base_of(column) is not base_of(flat)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "").strip("_")
-        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        if name in _ARITHMETIC:
-            tensors = [x for x in args if isinstance(x, Tensor) and not any(x is meant for meant in self._meant)]
-            shapes = {x.shape for x in tensors}
-            if self.shape in shapes and (*self.shape, 1) in shapes and self.shape.numel() > 1:
-                while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("torch."):
-                    caller = caller.f_back
-                self.lines.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
-        out = func(*args, **(kwargs or {}))
-        if name in ("unsqueeze", "getitem") and not caller.f_globals.get("__name__", "").startswith("rlloss."):
-            # As in x[:, None] - x, which means all pairs.
-            self._meant += [out] if isinstance(out, Tensor) and out.ndim > args[0].ndim else []
-        return out
+        if not torch.compiler.is_compiling() and getattr(func, "__name__", "").strip("_") in _ARITHMETIC:
+            tensors = [x for x in args if isinstance(x, Tensor)]
+            if any(self._broadcasts(*pair) for pair in itertools.permutations(tensors, 2)):
+                frames = reversed(traceback.extract_stack()[:-1])
+                frame = next(frame for frame in frames if not frame.filename.startswith(torch.__path__[0] + os.sep))
+                self.lines.append(f"{frame.filename}:{frame.lineno}")
+        return func(*args, **(kwargs or {}))
 
 
 def _shapes(ctx: Context, terms: Terms, first_mean: int) -> dict[str, torch.Size]:
@@ -98,10 +95,7 @@ def _settle(loss: Any, ctx: Context, shapes: dict[str, torch.Size], lines: list[
                 f"{list(ctx.shape)}. {advice}"
             )
     for line in (line for line in lines if line in watcher.lines):
-        raise ValueError(
-            f"{name} broadcasts rows against rows at {line}, where the shapes are {[*ctx.shape, 1]} and "
-            f"{list(ctx.shape)}. {advice}"
-        )
+        raise ValueError(f"{name} broadcasts rows against rows at {line}, as [B, 1] * [B] does. {advice}")
 
 
 def checked_terms(loss: Any, ctx: Context) -> Terms:

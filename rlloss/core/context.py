@@ -35,7 +35,7 @@ from rlloss.plumbing.coefficients import note_capture
 from rlloss.plumbing.entries import fetch, scratch
 from rlloss.plumbing.faults import BatchError
 from rlloss.plumbing.freezing import walk
-from rlloss.plumbing.keys import Key, accepted, missing_key, under_next, unique
+from rlloss.plumbing.keys import Key, accepted, as_path, missing_key, under_next, unique
 
 
 class Supplied(NamedTuple):
@@ -99,19 +99,27 @@ class Context(Rows):
         ctx = cls(td, mask_key=mask_key, supplied=supplied, owner=owner)
         if ctx._accelerator is not None:
             note_capture(owner)
-        flags = fetch(ctx.batch, "mask") if mask_key == "auto" else None
-        fits = isinstance(flags, Tensor) and flags.numel() == ctx.shape.numel()
-        if fits and "mask" not in getattr(owner, "in_keys", ()):
-            raise BatchError(
-                "The batch has an entry 'mask', which may mark padding, or mean 'not done'. On the "
-                f"{type(owner).__name__}, set loss_mask_key = 'mask' to leave out the rows where it is false, or None "
-                "to count every row."
-            )
+        if mask_key == "auto":
+            ctx._check_no_mask_is_overlooked(owner)
         if ctx.shape and ctx.shape.numel() and ctx.get("is_init") is not None and (networks := recurrent(owner)):
             ctx.memory = unique(key for network in networks for key in memory_keys(network))
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]
             restart_networks(ctx, names[0] if names else EpisodeKeys())
         return ctx
+
+    def _check_no_mask_is_overlooked(self, owner: nn.Module) -> None:
+        masks = fetch(self.batch, "masks")  # As pad_sequence writes them.
+        nested = (
+            [("masks", *as_path(key)) for key in masks.keys(True, True)] if isinstance(masks, TensorDictBase) else []
+        )
+        for key in ["mask", "masks", *nested[:1]]:
+            fits = isinstance(flags := fetch(self.batch, key), Tensor) and flags.numel() == self.shape.numel()
+            if fits and key not in getattr(owner, "in_keys", ()):
+                raise BatchError(
+                    f"The batch has an entry {key!r}, which may mark padding, or mean 'not done'. On the "
+                    f"{type(owner).__name__}, set loss_mask_key = {key!r} to leave out the rows where it is false, or "
+                    "None to count every row."
+                )
 
     def differentiates(self, component: nn.Module) -> bool:
         """Whether any part of the loss that is being called says so in :meth:`Loss.differentiates`."""
@@ -229,7 +237,7 @@ class Context(Rows):
             old = self.as_column(key, self[key], new.unsqueeze(-1)).squeeze(-1)
         else:
             old = add_components([self._stored_score(part, log_prob_key(name)) for name, part in dist.dists.items()])
-        old = rescored(self, actor, action_key, as_dtype(old, new.dtype))
+        old = rescored(self, actor, dist, action_key, as_dtype(old, new.dtype))
         return new - stop_gradient(old)
 
     def _entropy(self, actor: Any) -> Tensor:

@@ -13,6 +13,7 @@ from rlloss.core.rows import Rows
 from rlloss.core.states import state_pairs
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.plumbing.entries import put
+from rlloss.plumbing.faults import refuse_if
 from rlloss.plumbing.keys import Key, under_next
 
 
@@ -109,8 +110,15 @@ def restart_networks(rows: Rows, keys: Any) -> None:
         if (breaks := unchained(rows, keys, cuts, strict=strict)) is not None:
             ends = ends | breaks.unsqueeze(-1)
     ends = ends[..., :-1, 0]
-    for now, after in states:
-        if now is not None and after is not None:
+    for key, (now, after) in zip(rows.memory, states, strict=True):
+        if now is None and after is not None:
+            written = (features(rows, after)[..., :-1, :] != 0).any(-1) & ~ends
+            refuse_if(
+                2 * written.sum() > (~ends).sum(),
+                f"The batch has {under_next(key)!r} in each row and no {key!r}, so the policy acted without memory, "
+                "unlike the network that would learn. Give the environment its make_tensordict_primer().",
+            )
+        elif now is not None and after is not None:
             # A pass over whole sequences writes zeros in place of the states between their ends.
             ends = ends | (_changes(rows, after, now) & (features(rows, after)[..., :-1, :] != 0).any(-1))
     put(rows.batch, "is_init", is_init | pad_right(pad(ends, (1, 0)), is_init.ndim))

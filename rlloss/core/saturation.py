@@ -14,7 +14,6 @@ from rlloss.core.rows import Rows
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import select
 from rlloss.networks.policies import build_distribution, head_of
-from rlloss.plumbing.devices import on_device
 from rlloss.plumbing.entries import scratch
 from rlloss.plumbing.faults import can_read
 from rlloss.plumbing.keys import Key
@@ -23,16 +22,14 @@ from rlloss.plumbing.keys import Key
 BLURRED, LOST = 5e-3, 2e-6
 
 
-def rescored(rows: Rows, actor: object, key: Key, stored: Tensor) -> Tensor:
+def rescored(rows: Rows, actor: object, dist: Any, key: Key, stored: Tensor) -> Tensor:
     """``stored``, the old log-probability of the action at ``key``, with its saturated rows scored again."""
     head = head_of(actor)
-    if getattr(head, "distribution_class", None) is not TanhNormal or not isinstance(rows.get(key), Tensor):
-        return stored
-    if not stored.numel():
+    is_torchrls = isinstance(dist, TanhNormal) or getattr(head, "distribution_class", None) is TanhNormal
+    if not (is_torchrls and hasattr(head, "dist_keys") and isinstance(rows.get(key), Tensor) and stored.numel()):
         return stored
     action = widen(rows[key].detach()).reshape(*stored.shape, -1)
-    bounds = [head.distribution_kwargs.get(name, default) for name, default in (("low", -1.0), ("high", 1.0))]
-    low, high = (on_device(x, action.device) if isinstance(x, Tensor) else x for x in bounds)
+    low, high = dist.low, dist.high
     room = (torch.minimum(action - low, high - action) * 2 / (high - low)).amin(-1)
     blurred = room < BLURRED
     if can_read(blurred) and not blurred.any():

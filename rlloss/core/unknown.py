@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlloss.core.chaining import is_marked, unchained
 from rlloss.core.episodes import EpisodeKeys, features, per_entry, read_done, read_terminated
@@ -16,6 +17,8 @@ from rlloss.functional.statistics import select
 from rlloss.plumbing.entries import MASK, dim_names, put
 from rlloss.plumbing.faults import BatchError, can_read, refuse_if
 from rlloss.plumbing.keys import Key, missing_key, under_next
+
+_COUNT = "step_count"
 
 
 def _episode_keys(keys: Any) -> EpisodeKeys:
@@ -56,6 +59,9 @@ def _from_following_rows(rows: Rows, keys: Any, names: Sequence[Key]) -> None:
     ends, time = _ends(plain, keys), len(rows.shape) - 1
     if (breaks := unchained(plain, keys, ends, strict=False)) is not None:
         ends = ends | breaks.unsqueeze(-1)
+    if (count := plain.get(_COUNT)) is not None and rows.shape[-1] > 1:
+        steps = features(rows, count)[..., :1].diff(dim=-2)
+        ends = ends | pad((steps != steps.median()) | (steps <= 0), (0, 0, 0, 1))
     for key in names:
         now = rows[key]
         put(rows.batch, under_next(key), torch.where(pad_right(ends[..., 0], now.ndim), now, plain[key].roll(-1, time)))
@@ -70,10 +76,18 @@ def _from_own_row(rows: Rows, keys: Any, key: Key, *, is_mask: bool) -> None:
     x, joined = features(rows, rows[key]), ~ends[..., 0]
     if is_mask:  # Unlike a goal it is expected to change, so unrelated rows are no proof that it does not.
         joined = joined | ~joined.any()
+    changes = (x != x.roll(-1, -2)).any(-1) & joined
+    if (ids := rows.get(keys.traj_ids)) is not None:  # Replayed rows show it without being neighbours.
+        ids, order = features(rows, ids)[..., 0].flatten().sort()
+        values = x.flatten(0, -2).index_select(0, order)
+        counted = torch.ones_like(joined) if rows.mask is None else rows.mask
+        counted = counted.flatten().index_select(0, order)
+        differs = (ids == ids.roll(-1)) & (values != values.roll(-1, 0)).any(-1) & counted & counted.roll(-1)
+        changes = changes | torch.zeros_like(differs).scatter(0, order, differs).view_as(changes)
     rows.refuse(
-        (x != x.roll(-1, -2)).any(-1) & joined,
-        f"{key!r} changes from step to step, and the batch has no {under_next(key)!r}, so its next value is unknown. "
-        "Store that entry; for a relabelled goal, copy it from the root.",
+        changes,
+        f"{key!r} changes along a trajectory, and the batch has no {under_next(key)!r}, so its next value is unknown. "
+        "Store that entry; for a goal that is relabelled in each row, copy it from the root.",
     )
     put(rows.batch, under_next(key), rows[key])
 
@@ -110,7 +124,7 @@ def complete_next(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
     """Give ``rows`` each of ``reads`` under ``"next"``. A row whose successor is unknown holds its own state there."""
     mask_key = getattr(keys, "action_mask", None)
     reads = [key for key in reads if key != keys.is_init and key not in rows.memory]
-    has_next = any(rows.get(under_next(key)) is not None for key in reads)
+    has_next = any(rows.get(under_next(key)) is not None for key in reads if key != _COUNT)
     wanted = dict.fromkeys([*reads, mask_key] if mask_key else reads)
     missing = [key for key in wanted if rows.get(under_next(key)) is None and rows.get(key) is not None]
     for key in missing:

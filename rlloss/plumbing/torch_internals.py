@@ -46,6 +46,11 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that ``x`` is a view of, or ``x`` itself."""
+    return x if x._base is None else x._base
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The dictionary in which ``module`` keeps its parameters, unset ones included."""
     return module._parameters

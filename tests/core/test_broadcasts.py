@@ -28,6 +28,7 @@ WRONG = {
     "ctx.mean": lambda ctx, y, column: ctx.mean(y.sum(-1).unsqueeze(-1) * column.squeeze(-1)),
     "mean": lambda ctx, y, column: (column * y.sum(-1)).mean(),
     "summed again": lambda ctx, y, column: (y.sum(-1) - column).square().sum(-1),
+    "flattened": lambda ctx, y, column: (y.sum(-1).reshape(-1, 1) - column.flatten()).square().mean(),
     "mse_loss": lambda ctx, y, column: mse_loss(y.sum(-1), column),
 }
 RIGHT = {
@@ -49,10 +50,10 @@ def test_a_broadcast_is_refused_in_each_call(formula, rows):
             loss(make_batch(rows))
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (5, 5)])
-def test_a_broadcast_is_refused_with_two_batch_dimensions(shape):
+@pytest.mark.parametrize(("formula", "shape"), [("per row", (1, 5)), ("per row", (5, 5)), ("flattened", (2, 5))])
+def test_a_broadcast_is_refused_with_two_batch_dimensions(formula, shape):
     with pytest.raises(ValueError, match="broadcasts rows against rows"):
-        Term(WRONG["per row"])(make_batch(*shape))
+        Term(WRONG[formula])(make_batch(*shape))
 
 
 @pytest.mark.parametrize("formula", RIGHT)

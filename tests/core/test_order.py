@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tensordict import pad_sequence
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 from torchrl import data
@@ -211,3 +212,58 @@ def test_an_action_mask_at_the_root_alone_is_followed_or_refused():
     batch["action_mask"][1] = True
     with pytest.raises(rlloss.BatchError, match="'action_mask' changes"):
         estimator.value_estimate(batch[[2, 1, 0]])
+
+
+def counted(batch):
+    count = torch.arange(len(batch))
+    return in_one_trajectory(batch).update({"step_count": count, ("next", "step_count"): count + 1})
+
+
+@pytest.mark.parametrize("rows", [[0, 2, 4, 5, 7], [7, 2, 4, 5, 0]])
+def test_a_step_count_outweighs_a_mark(rows):
+    assert reach(counted(steps(8))[torch.tensor(rows)]) == [1, 1, 2, 1, 1]
+
+
+def test_a_few_noisy_rows_are_no_cuts_if_another_entry_chains_and_a_new_goal_is():
+    batch = counted(steps(10))
+    batch["observation"][[2, 5, 7]] += 0.3
+    assert reach(batch) == list(range(10, 0, -1))
+    batch = walk(10).update({"unread": torch.rand(10), ("next", "unread"): torch.zeros(10)})
+    batch["next", "unread"][:-1] = batch["unread"][1:] + (torch.arange(9) == 4)
+    assert reach(batch) == list(range(10, 0, -1))
+    batch["goal"] = batch["next", "goal"] = (torch.arange(10) > 5).float()
+    assert reach(batch) == [6, 5, 4, 3, 2, 1, 4, 3, 2, 1]
+
+
+def test_rows_that_go_back_and_forth_between_two_trajectories_are_not_joined():
+    batch = steps(200)[[7, 30, 50, 120, 180, 150, 11, 90]]
+    assert reach(batch.set(("collector", "traj_ids"), batch["observation"].long().flatten() // 100)) == [1] * 8
+
+
+def test_time_in_an_unnamed_first_dimension_is_refused():
+    batch = steps(3, 5).set(("collector", "traj_ids"), torch.arange(3)[:, None].expand(3, 5)).transpose(0, 1)
+    with pytest.raises(rlloss.BatchError, match="Name that dimension 'time'"):
+        reach(batch)
+
+
+def test_replayed_rows_of_one_trajectory_show_that_a_root_input_changes():
+    value = TensorDictModule(lambda observation, speed: speed, ["observation", "speed"], ["state_value"])
+    batch = stored(in_one_trajectory(steps(50)).set("speed", torch.rand(50, 1)))[torch.tensor([5, 40, 20])]
+    with pytest.raises(rlloss.BatchError, match="'speed' changes"):
+        rlloss.OneStepBootstrap(value).value_estimate(batch)
+
+
+def test_a_step_count_shows_that_rows_without_next_observations_are_shuffled():
+    batch = counted(steps(6)).exclude(("next", "observation"), ("next", "step_count"))[[3, 0, 5, 1, 4, 2]]
+    with pytest.raises(rlloss.BatchError, match="Most rows have no"):
+        reach(batch)
+
+
+def test_the_masks_of_pad_sequence_are_refused_until_they_are_named():
+    batch = pad_sequence([make_batch(2).select("observation"), make_batch(4).select("observation")], return_mask=True)
+    loss = rlloss.ValueLoss(TensorDictModule(lambda x: x[..., :1] != 0, ["observation"], ["state_value"]))
+    batch["value_target"] = torch.zeros(2, 4)
+    with pytest.raises(rlloss.BatchError, match=r"loss_mask_key = \('masks', 'observation'\)"):
+        loss(batch)
+    loss.loss_mask_key = ("masks", "observation")
+    assert loss(batch)["loss_value"] == 1

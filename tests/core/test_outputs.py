@@ -1,6 +1,7 @@
 """What a network's output means, and what a stored number does."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -158,17 +159,25 @@ def test_the_cloning_term_is_the_same_in_any_unit(from_the_actor):
     assert_close(seeded(result, 500.0), seeded(result, 1.0))
 
 
-def saturating(**options):
+def saturating(kind=modules.TanhNormal, **options):
     head = TensorDictModule(lambda x: (x, torch.full_like(x, 0.5)), ["observation"], ["loc", "scale"])
     actor = modules.ProbabilisticActor(
-        head, ["loc", "scale"], distribution_class=modules.TanhNormal, distribution_kwargs=options, return_log_prob=True
+        head, ["loc", "scale"], distribution_class=kind, distribution_kwargs=options, return_log_prob=True
     )
     batch = TensorDict(observation=torch.linspace(-10, 10, 200)[:, None], advantage=torch.randn(200), batch_size=[200])
     with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
         return actor, actor(batch)
 
 
-@pytest.mark.parametrize("options", [{}, {"low": -2.0, "high": 6.0}, {"tanh_loc": True, "upscale": 20.0}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"low": -2.0, "high": 6.0},
+        {"tanh_loc": True, "upscale": 20.0},
+        {"kind": partial(modules.TanhNormal, high=3.0)},
+    ],
+)
 def test_an_unchanged_saturated_tanh_normal_has_a_ratio_of_one(options):
     actor, batch = saturating(**options)
     assert rlloss.Context(batch).log_ratio(actor).abs().max() < 1e-3

@@ -60,3 +60,11 @@ def test_a_recurrent_network_runs_through_a_burn_in_and_restarts_after_padding(b
         batch[:, :2] = batch[:, :2].apply(torch.zeros_like)
     batch["collector", "mask"] = (torch.arange(6) >= 2).expand(2, 6)
     assert_close(values(network, batch, "auto")[:, 2:], expected)
+
+
+def test_a_policy_that_acted_without_its_memory_is_refused():
+    gru = GRUModule(1, 4, in_key="observation", out_key="features")
+    network = TensorDictSequential(gru, ValueOperator(nn.Linear(4, 1), ["features"]))
+    batch = network(steps(6).set("is_init", torch.zeros(6, 1, dtype=torch.bool))).exclude("recurrent_state")
+    with pytest.raises(rlloss.BatchError, match="primer"):
+        values(network, batch, "auto")
