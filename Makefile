@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := tests/contract tests/core tests/plumbing tests/test_compile.py
 
-.PHONY: demo lint test test-slow docs bench mutants scores notebooks gpu package
+.PHONY: demo lint test test-slow test-oldest docs bench mutants scores notebooks gpu package
 
 # The demo needs far less than the test suite, so each has its own stamp.
 .venv/demo.stamp: pyproject.toml
@@ -28,6 +29,15 @@ test: lint
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# The oldest torch that the package allows, in an environment of its own. It downloads several gigabytes.
+.venv-oldest/stamp: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install 'torch==2.11.*' pytest-xdist -e '.[testing]' 'gymnasium[classic-control]'
+	touch $@
+
+test-oldest: .venv-oldest/stamp
+	.venv-oldest/bin/pytest -n 2 --dist worksteal $(OLDEST)
 
 docs: .venv/dev.stamp
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html

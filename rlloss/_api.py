@@ -53,6 +53,7 @@ from rlloss.networks.targets import Target
 from rlloss.networks.temperature import Temperature
 from rlloss.plumbing.faults import BatchError, check_faults
 from rlloss.plumbing.freezing import frozen
+from rlloss.plumbing.tracing.recorder import TraceError
 from rlloss.terms.actors import ClippedSurrogateLoss, QPolicyLoss
 from rlloss.terms.behavior import AdaptiveKLLoss, BehaviorCloningLoss, BehaviorKLLoss
 from rlloss.terms.critics import QValueLoss, ValueLoss
@@ -137,6 +138,7 @@ __all__ = [
     "Target",
     "Temperature",
     "TemperatureLoss",
+    "TraceError",
     "TrajectorySVGLoss",
     "TransitionFilterLoss",
     "TruncatedQuantiles",

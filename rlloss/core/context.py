@@ -112,7 +112,8 @@ class Context(Rows):
         nested = (
             [("masks", *as_path(key)) for key in masks.keys(True, True)] if isinstance(masks, TensorDictBase) else []
         )
-        for key in ["mask", "masks", *nested[:1]]:
+        keys: list[Key] = ["mask", "masks", *nested[:1]]
+        for key in keys:
             fits = isinstance(flags := fetch(self.batch, key), Tensor) and flags.numel() == self.shape.numel()
             if fits and key not in getattr(owner, "in_keys", ()):
                 raise BatchError(

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from rlloss.core.step_rules import STEP_RULES
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
 from rlloss.plumbing.freezing import keeping_statistics, running_buffers, walk
-from rlloss.plumbing.torch_internals import foreach_copy_, has_step_hooks, own_buffers, silence_capturable_warning
+from rlloss.plumbing.torch_internals import foreach_copy_, own_buffers, silence_capturable_warning, steps_plainly
+from rlloss.plumbing.tracing.step_rules import STEP_RULES, count_on_device
 
 # Their whole state can live on the device, and starts from zeros.
 _FROM_ZEROS = (optim.RMSprop, optim.Adadelta, optim.Adamax, optim.RAdam)
 
 
 @cache
-def _is_users(kind: Any) -> bool:
-    return kind.__module__.partition(".")[0] not in ("torch", "torchrl", "tensordict", "rlloss")
+def _is_users(module: str) -> bool:
+    return module.partition(".")[0] not in ("torch", "torchrl", "tensordict", "rlloss")
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -39,7 +39,7 @@ class Statistics:
         for module in walk(loss):
             if module.training and own_buffers(module):
                 self._slots += [(own_buffers(module), name, x) for name, x in running_buffers(module)]
-            if _is_users(type(module)):
+            if _is_users(type(module).__module__):
                 state = vars(module)
                 self._slots += [(state, name, x) for name, x in state.items() if type(x) in (Tensor, float, int)]
         tensors = [x for _, _, x in self._slots if isinstance(x, Tensor)]
@@ -83,7 +83,7 @@ def can_gate(optimizer: optim.Optimizer) -> bool:
     """Whether the device alone can undo a step of ``optimizer``."""
     is_known = type(optimizer) in STEP_RULES or type(optimizer) in _FROM_ZEROS
     on_gpu = all(p.is_cuda for group in optimizer.param_groups for p in group["params"])
-    return is_known and on_gpu and not has_step_hooks(optimizer)
+    return is_known and on_gpu and steps_plainly(optimizer)
 
 
 def _state(optimizers: Iterable[optim.Optimizer]) -> list[Tensor]:
@@ -115,10 +115,3 @@ def gated(refused: Tensor, optimizers: list[optim.Optimizer], others: list[Tenso
                 x.masked_fill_(refused, 0)
         for x, old in before.items():
             x.copy_(torch.where(refused.to(x.device), old, x))
-
-
-def count_on_device(optimizer: optim.Optimizer) -> None:
-    """Put each count of steps beside its parameter."""
-    for p, state in optimizer.state.items():
-        if "step" in state and state["step"].device != p.device:
-            state["step"] = state["step"].to(p.device, non_blocking=True)

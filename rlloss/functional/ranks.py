@@ -73,7 +73,7 @@ def _reduce(x: Tensor, op: str) -> Tensor:
 @torch.library.custom_op("rlloss::reduce_ranks", mutates_args=())
 def _traced_reduce(x: Tensor, op: str, after: Tensor | None) -> Tensor:
     """Reading the previous exchange's result keeps their order in a compiled graph. A recording exchanges nothing."""
-    return x.contiguous().clone() if tracer.recorder is not None else _reduce(x, op)
+    return x.contiguous().clone() if tracer.recorder is not None or _thread.is_alone else _reduce(x, op)
 
 
 _traced_reduce.register_fake(lambda x, op, after: x.new_empty(x.shape))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -32,10 +33,23 @@ def _cpu_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
     return cpu.scan(*_prepare(x, discount), forwards)
 
 
-def _cuda_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
-    from rlloss.functional.kernels import cuda
+_triton_works = True
 
-    return cuda.scan(*_prepare(x, discount), forwards)
+
+def _cuda_scan(x: Tensor, discount: Tensor, forwards: bool) -> Tensor:
+    global _triton_works
+    x, discount = _prepare(x, discount)
+    if _triton_works:
+        try:
+            from rlloss.functional.kernels import cuda
+
+            return cuda.scan(x, discount, forwards)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton builds its launcher with a C compiler, which may not be there.
+            _triton_works, cause = False, " ".join(str(error).split())[:160]
+            warnings.warn(f"Triton cannot run ({cause}), so returns are summed in plain PyTorch.", stacklevel=2)
+    return portable.scan(x, discount, forwards).contiguous()
 
 
 if importlib.util.find_spec("triton") is not None:

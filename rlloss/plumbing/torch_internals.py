@@ -1,5 +1,6 @@
 """The private parts of torch that rlloss reads. This file imports nothing of rlloss, so any layer may use it."""
 
+import sys
 import threading
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +12,7 @@ from torch.distributions import Distribution
 from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DistributedDataParallel
 
+torch_optimizer: Any = sys.modules[torch.optim.Optimizer.__module__]
 foreach_add_, foreach_copy_, foreach_lerp_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_lerp_
 foreach_sub, foreach_sub_, foreach_mul = torch._foreach_sub, torch._foreach_sub_, torch._foreach_mul
 foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
@@ -115,8 +117,22 @@ def loop_step() -> Any:
     return nullcontext() if torch.compiler.is_compiling() or tracer.recorder is None else tracer.recorder.step()
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def steps_plainly(optimizer: Any) -> bool:
+    """Whether ``optimizer.step`` does nothing but run its class's, apart from a scheduler's note that it ran."""
+    own = optimizer.__dict__.get("step")
+    return not (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_post_hooks
+        or (own is not None and getattr(own, "__globals__", {}).get("__name__") != "torch.optim.lr_scheduler")
+        or (own is not None and own.__wrapped__ is not type(optimizer).step)
+    )
+
+
+def storage_users(x: Tensor) -> int:
+    """A count that rises with each further tensor on the memory of ``x``."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 
 def silence_capturable_warning(optimizer: Any) -> None:

@@ -59,8 +59,12 @@ def peak_memory(fn, device="cpu"):
 
 def kept_memory(update):
     """The bytes that a compiled update keeps between calls for its batch and its intermediate results."""
-    graph = list(update._traced.graphs.values())[-1]
-    return sum(x.nbytes for x in (graph.captured.memory, *graph.inputs)) if hasattr(graph.captured, "memory") else 0
+    graph = list(update._traced.traced.graphs)[-1]
+    return (
+        sum(x.nbytes for x in (graph.captured.memory, *graph.captured.inputs))
+        if hasattr(graph.captured, "memory")
+        else 0
+    )
 
 
 def report(title, times, peer, *, targets=None, memory=None):

@@ -29,9 +29,9 @@ def train(case, compile, make_optimizer=ADAM):
         update.tau *= 0.9
         change_every_coefficient(loss)
     state = {name: x for name, x in loss.state_dict().items() if torch.is_tensor(x)}
-    assert not compile or [graph.calls for graph in update._traced.graphs.values()] == [3]
+    assert not compile or [graph.calls for graph in update._traced.traced.graphs] == [3]
     if compile is True and batch["action"].is_cpu:
-        assert all(graph.captured for graph in update._traced.graphs.values())
+        assert all(graph.captured for graph in update._traced.traced.graphs)
     return results, state, optimizer.state_dict()["state"], torch.rand(1)
 
 
@@ -52,8 +52,8 @@ def test_compiled(case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "dreamer" in case or "svg" in case])
 def test_cut_into_the_pieces_that_are_compiled(case, monkeypatch):
-    monkeypatch.setattr("rlloss.plumbing.tracing.traced.compile_graph", lambda graph, layouts: lambda *x: graph(*x))
-    monkeypatch.setattr("rlloss.plumbing.tracing.traced.can_compile", lambda device: True)
+    monkeypatch.setattr("rlloss.plumbing.tracing.inductor.compile_graph", lambda graph, layouts: lambda *x: graph(*x))
+    monkeypatch.setattr("rlloss.plumbing.tracing.inductor.can_compile", lambda device: True)
     assert_as_eager(case, True)
 
 

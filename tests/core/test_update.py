@@ -2,9 +2,11 @@ import copy
 import itertools
 import random
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
+import torch._inductor.config
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
@@ -149,7 +151,7 @@ UNTRACEABLE = {
     "numpy": (lambda self, ctx: float(ctx["advantage"].numpy().mean()), r"test_update.py:\d+: .*numpy"),
     "random": (lambda self, ctx: random.choice([1.0, 1.0]), "Python's or NumPy's generator"),
     "counter": (count_calls, "Scaled.calls"),
-    "schedule": (lambda self, ctx, clock=itertools.count(): next(clock), "changes from call to call"),  # noqa: B008
+    "schedule": (lambda self, ctx, clock=itertools.count(): next(clock), "is a count, whose state"),  # noqa: B008
 }
 
 
@@ -170,27 +172,31 @@ def test_an_attribute_that_keeps_changing_ends_the_tracing():
             assert_close(update(batch.clone())["loss_value"], loss.scale * first)
 
 
-def test_without_a_compiler_the_graph_is_replayed_and_that_is_said_once():
+@pytest.mark.parametrize("lacking", ["g++", "MSVC", "Triton's C compiler"])
+def test_without_a_compiler_the_graph_is_replayed_and_that_is_said_once(lacking, monkeypatch):
     update, weight, batch = regression(True)
-    inductor.can_compile.cache_clear()
-    try:
-        with (
-            torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
-            pytest.warns(UserWarning, match="no C") as caught,
-        ):
-            for rows in (batch, batch, batch[:1], batch[:1]):
-                update(rows.clone())
-    finally:
-        inductor.can_compile.cache_clear()
+    monkeypatch.setattr(inductor, "_said", set())
+    missing = {} if "Triton" in lacking else {"cpp.cxx": ("no-such-compiler",)}
+    if lacking == "MSVC":
+        monkeypatch.setattr("torch._inductor.cpp_builder._IS_WINDOWS", True)
+        monkeypatch.setenv("CXX", "no-such-compiler")
+    elif not missing:
+        failure = RuntimeError("Failed to find C compiler.\nMore.")
+        monkeypatch.setattr(inductor, "compile_graph", Mock(side_effect=failure))
+    one_line = r"^.*C(\+\+)? compiler.*replayed without compiling\.$"
+    with torch._inductor.config.patch(missing), pytest.warns(UserWarning, match=one_line) as caught:
+        for rows in (batch, batch, batch[:1], batch[:1]):
+            update(rows.clone())
     assert len(caught) == 1 and weight.item() == 0.5**4
+    assert not inductor.can_compile("mps")
 
 
 def test_the_number_of_graphs_to_compile_does_not_grow_with_the_window(monkeypatch):
     def graphs(length):
         codes = set()
-        monkeypatch.setattr("rlloss.plumbing.tracing.traced.can_compile", lambda device: True)
+        monkeypatch.setattr("rlloss.plumbing.tracing.inductor.can_compile", lambda device: True)
         monkeypatch.setattr(
-            "rlloss.plumbing.tracing.traced.compile_graph",
+            "rlloss.plumbing.tracing.inductor.compile_graph",
             lambda g, layouts: codes.add((g.code, *layouts)) or (lambda *x: g(*x)),
         )
         loss = rlloss.LatentKLLoss(world_model())

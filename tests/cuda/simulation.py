@@ -4,11 +4,13 @@ Its tensors say that they are on ``cuda:0`` and keep their numbers in a CPU tens
 mixing with CPU tensors, no ``.numpy()``, and no waiting or copying from the host while a graph is captured. A
 replayed graph repeats the recorded operators and nothing else, so Python state is baked in as on a GPU.
 
-It does not simulate streams, the limits of CUDA's kernels, Triton, cuDNN, NCCL, memory or ``torch.compile``.
+A capture must be on a stream of its tensors' device, and notes a garbage collection inside it. It does not simulate
+the order of streams, the limits of CUDA's kernels, Triton, cuDNN, NCCL, memory or ``torch.compile``.
 ``install`` patches the process for good, with private parts of torch 2.14.
 """
 
 import contextlib
+import gc
 import importlib
 from types import SimpleNamespace
 
@@ -21,7 +23,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 BACKEND = "dummy"  # What C++ sees. The autograd engine asks it for streams.
-state = SimpleNamespace(graph=None, refuses_waits=False, is_busy=False, largest=0)
+state = SimpleNamespace(graph=None, refuses_waits=False, is_busy=False, current_device=0, largest=0)
 
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2", "unique_dim"}
@@ -210,25 +212,36 @@ class Graph:
 
 
 @contextlib.contextmanager
-def capture(graph, **_):
+def capture(graph, stream=None, **_):
     """A real capture computes nothing, so what this one drew and wrote is put back."""
-    state.graph, random = graph, torch.get_rng_state()
+    if (stream or Stream()).device_index != 0:
+        raise RuntimeError("Simulated CUDA: the capture is on another device's stream, and would record nothing.")
+    state.graph, random, collections = graph, torch.get_rng_state(), []
+    gc.callbacks.append(lambda *_: collections.append(True))
     try:
         yield
     finally:
+        gc.callbacks.pop()
         state.graph = None
         torch.set_rng_state(random)
         with on_the_host():
             for x, before in reversed(graph.overwritten):
                 x.copy_(before)
+    graph.has_collected = bool(collections)
 
 
 class Stream:
-    def __init__(self, *args, **kwargs):
-        pass
+    def __init__(self, device=None, *args, **kwargs):
+        index = torch.device(device).index if isinstance(device, str | torch.device) else None
+        self.device_index = state.current_device if index is None else index
 
     def __getattr__(self, name):
         return Stream
+
+
+def exchange_device(index):
+    before, state.current_device = state.current_device, state.current_device if index < 0 else index
+    return before
 
 
 class Event:
@@ -260,9 +273,9 @@ def install():
         dict.fromkeys(idle, nothing),
         is_available=lambda: True,
         device_count=lambda: 1,
-        current_device=lambda: 0,
-        _exchange_device=lambda _: 0,
-        _maybe_exchange_device=lambda _: 0,
+        current_device=lambda: state.current_device,
+        _exchange_device=exchange_device,
+        _maybe_exchange_device=exchange_device,
         get_rng_state=lambda *_, **__: torch.zeros(1, device="cpu"),
         is_current_stream_capturing=lambda: state.graph is not None,
         is_bf16_supported=lambda *_, **__: True,

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from torch.testing import assert_close
 from torchrl.data import Bounded
 
 import rlloss
+from rlloss.functional import ranks, scan
 from rlloss.modules import DeterministicActor, DreamerActor, GaussianActor, TanhGaussianActor
 from rlloss.optim import LaProp
-from tests.support import ACT, OBS, critics, deterministic_actor, gaussian_actor, make_batch, mlp, value_net
+from tests.cuda import simulation
+from tests.support import ACT, OBS, critics, deterministic_actor, gaussian_actor, make_batch, mlp, seeded, value_net
 
 WIDE = Bounded(-2.0, 2.0, (ACT,))
 
@@ -144,3 +147,87 @@ def test_a_call_frees_its_graph_without_the_garbage_collector():
         assert [action() for action in seen] == [None, None]
     finally:
         gc.enable()
+
+
+class Scaled(rlloss.ValueLoss):
+    """It reads scalars and bounds on the CPU, which eager CUDA code accepts."""
+
+    def __init__(self):
+        super().__init__(value_net())
+        self.beta, self.bounds = torch.tensor(1.0), torch.ones(1)
+
+    def terms(self, ctx):
+        error = super().terms(ctx)["loss_value"]
+        return {"loss_value": error * self.beta.exp() * torch.tensor(0.5) * self.bounds.to(error.device)}
+
+
+def captured_update(loss, cudagraphs=True):
+    optimizer = torch.optim.SGD(loss.to("cuda").parameters(), 0.01)
+    return rlloss.Update(loss, optimizer, cudagraphs=cudagraphs), make_batch().to("cuda:0")
+
+
+def test_a_captured_update_follows_tensors_on_the_cpu(replays):
+    def train(cudagraphs):
+        update, batch = captured_update(loss := Scaled(), cudagraphs)
+        losses = []
+        for step in range(4):
+            loss.beta.fill_(-step), loss.bounds.add_(1)
+            losses.append(update(batch.clone())["loss_value"].cpu())
+        return losses, [p.grad.cpu() for p in loss.parameters()]
+
+    assert_close(seeded(train, True), seeded(train, False))
+    assert len(replays) == 3
+
+
+def test_a_captured_update_refuses_to_change_a_tensor_on_the_cpu():
+    class Counting(Scaled):
+        def terms(self, ctx):
+            self.beta.mul_(0.9)
+            return super().terms(ctx)
+
+    update, batch = captured_update(Counting())
+    with pytest.raises(rlloss.TraceError, match="on the CPU"):
+        update(batch)
+
+
+def test_a_capture_is_on_the_batchs_device_and_lets_no_garbage_be_collected(simulated, monkeypatch):
+    if not simulated:
+        pytest.skip("it needs the stand-in's second device and its note of collections")
+    update, batch = captured_update(rlloss.ValueLoss(value_net()))
+    monkeypatch.setattr(simulation.state, "current_device", 1)
+    threshold = gc.get_threshold()
+    gc.set_threshold(10, 10**6)
+    try:
+        update(batch)
+    finally:
+        gc.set_threshold(*threshold)
+    assert not update._traced.traced.graphs[0].captured.graph.has_collected
+    assert gc.isenabled() and torch.cuda.current_device() == 1
+
+
+def test_the_run_before_a_capture_exchanges_nothing_with_other_ranks(monkeypatch):
+    exchanges = []
+
+    def exchange(x, op):
+        exchanges.append(torch.cuda.is_current_stream_capturing())
+        return x.clone()
+
+    monkeypatch.setattr(ranks, "_reduce", exchange)
+    monkeypatch.setattr(ranks._thread, "group", object())
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
+    update, batch = captured_update(rlloss.ValueLoss(value_net()))
+    update(batch)
+    # A rank that replays its graph in this call makes as many exchanges as this one's eager call did.
+    assert exchanges.count(False) == exchanges.count(True) > 0
+    rlloss.check_faults()
+
+
+def test_without_a_compiler_for_triton_the_scan_is_plain_pytorch(monkeypatch):
+    monkeypatch.setattr(scan, "_triton_works", True)
+    monkeypatch.setattr(
+        "rlloss.functional.kernels.cuda.scan", Mock(side_effect=RuntimeError("Failed to find C compiler."))
+    )
+    x = torch.ones(1, 3, 1).to("cuda")
+    with pytest.warns(UserWarning, match="Failed to find C compiler") as caught:
+        results = [scan._cuda_scan(x, x / 2, False).flatten().tolist() for _ in range(2)]
+    assert results == [[1.75, 1.5, 1]] * 2 and len(caught) == 1

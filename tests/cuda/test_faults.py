@@ -9,6 +9,7 @@ from tensordict.nn import CudaGraphModule
 from torch.testing import assert_close
 
 import rlloss
+from rlloss.functional import ranks
 from rlloss.optim import LaProp
 from tests.cuda import simulation
 from tests.faults import SPOILERS, learner, state_of
@@ -104,4 +105,15 @@ def test_a_graph_of_ones_own_gives_nan_and_keeps_the_cause():
     assert graph(batch.clone())["advantage"].isfinite().all()
     with pytest.raises(rlloss.BatchError, match="unrelated rows"):
         rlloss.check_faults()
+    rlloss.check_faults()
+
+
+def test_ranks_raise_in_the_same_call_whenever_their_flags_arrive(monkeypatch):
+    monkeypatch.setattr(ranks, "_reduce", lambda x, op: x.clone())
+    monkeypatch.setattr(ranks._thread, "group", object())
+    gae, batch = rlloss.GAE(value_net()).to("cuda"), make_batch(12).to("cuda:0")
+    gae(SPOILERS["shuffled"](batch))
+    gae(batch.clone())
+    with pytest.raises(rlloss.BatchError, match="unrelated rows"):
+        gae(batch.clone())
     rlloss.check_faults()

@@ -3,19 +3,15 @@ import math
 import pytest
 from torch.testing import assert_close
 
-from rlloss.recipes._shared.catalog import RECIPES
 from rlloss.recipes.cli import main
 from rlloss.training.files import read_json
 from tests import plant
 from tests.compatibility.runs import has_trained, tiny_run, weights
+from tests.recipes.test_compiled import COMPARABLE
 
 SHORT = ["--env-kwargs", '{"max_episode_steps": 8}']
 PLANT = f"{plant.COLUMNS} --reward tests.plant:reward --history 2 --env= --double-validation --episode-length 5"
-VARIANTS = [
-    *((recipe, "") for recipe in RECIPES),
-    ("ppo", "--env CartPole-v1"),
-    ("dreamer-v3", "--optimizer laprop --warmup 2 --version 2025 --pixels --image-size 8"),
-]
+VARIANTS = [*COMPARABLE, ("ppo", "--env CartPole-v1")]
 
 
 @pytest.mark.parametrize(("recipe", "flags"), VARIANTS)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlloss.core.step_rules import STEP_RULES, StepRule
 from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.devices import capturing
 from rlloss.plumbing.torch_internals import (
@@ -20,6 +19,7 @@ from rlloss.plumbing.torch_internals import (
     foreach_sqrt,
     foreach_sub_,
 )
+from rlloss.plumbing.tracing.step_rules import STEP_RULES, StepRule
 
 
 class _Group(dict[str, Any]):

@@ -107,6 +107,9 @@ class _Listener(TorchDispatchMode):
 class Capture:
     """:meth:`replay` reads the tensors that were captured, and leaves its results in ``outputs``."""
 
+    #: Those of them that each call fills.
+    inputs: list[Tensor]
+
     def __init__(
         self, calls: list["partial[Any]"], outputs: list[Tensor], changed: list[Tensor], memory: Tensor
     ) -> None:

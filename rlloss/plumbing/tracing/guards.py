@@ -2,62 +2,109 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from rlloss.plumbing.freezing import walk
-
-_PLAIN = (bool, int, float, str, tuple, type(None))
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# Attributes that PyTorch rewrites without changing what a call does.
-_NOISE = {"_opt_called", "_flat_weight_refs", "_flat_weights", "_is_full_backward_hook"}
-_address, _learns = operator.methodcaller("data_ptr"), operator.attrgetter("requires_grad")
+PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
+_MISSING = object()
+_learns = operator.attrgetter("requires_grad")
 
 
-def state_of_modules(modules: Iterable[nn.Module]) -> list[tuple[str, Any]]:
-    """The dictionaries and lists in which these modules keep their settings and tensors, each with its owner's name."""
-    found: list[tuple[str, Any]] = []
-    for module in (each for root in modules for each in walk(root)):
-        state, owner = vars(module), type(module).__name__
-        found.append((owner, state))
-        for name, x in state.items():
-            if isinstance(x, dict | list) and (x or name in _HOOKS[:2]) and name not in _NOISE and "keys" not in name:
-                found.append((owner, x))
-            elif name.endswith("tensor_keys") and x is not None:
-                found.append((owner, vars(x)))
-    return found
+class Entries(NamedTuple):
+    """A dictionary, of which ``names`` matter, or all but the ``ignored`` ones. ``label`` takes a name."""
+
+    label: str
+    live: dict[Any, Any]
+    names: Collection[Any] | None = None
+    ignored: Collection[Any] = ()
+
+    def read(self) -> dict[Any, Any]:
+        if self.names is not None:
+            return {name: dict.get(self.live, name, _MISSING) for name in self.names}
+        return {name: x for name, x in dict.items(self.live) if name not in self.ignored}
 
 
-class Snapshot:
-    def __init__(self, containers: list[tuple[str, Any]], tensors: Sequence[Tensor] = ()) -> None:
-        self._containers = [(owner, x, x.copy()) for owner, x in containers]
-        self._dicts = [x for _, x in containers if isinstance(x, dict)]
-        self._lists = [x for _, x in containers if not isinstance(x, dict)]
-        self._marks = self._mark()
-        self._tensors = list(tensors)
-        self._addresses, self._learning = list(map(_address, tensors)), list(map(_learns, tensors))
+class Watches:
+    """The places that a recording rests on.
 
-    def _mark(self) -> list[int]:
-        """Numbers that differ after any assignment."""
-        version = torch._C._dynamo.guards.dict_version
-        return [*map(version, self._dicts), *map(id, itertools.chain.from_iterable(self._lists))]
+    Attributes:
+        dictionaries: Those whose version tells of any assignment.
+        sequences: Lists, sets and the like, each with its label.
+        values: Whatever else has to be read again to be compared, each with its label.
+        hooks: The same, for what can only change when a hook is registered.
+    """
+
+    def __init__(self) -> None:
+        self.dictionaries: list[Entries] = []
+        self.sequences: list[tuple[str, Collection[Any]]] = []
+        self.values: list[tuple[str, Callable[[], Any]]] = []
+        self.hooks: list[tuple[str, Callable[[], Any]]] = []
+
+
+def is_same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return isinstance(a, PLAIN) and bool(a == b)
+
+
+class Guards:
+    """What the ``watches`` hold now, and where the ``tensors`` are."""
+
+    def __init__(self, watches: Watches, tensors: Sequence[Tensor] = ()) -> None:
+        self.watches, self._tensors = watches, list(tensors)
+        self._dictionaries = [each.live for each in watches.dictionaries]
+        self._sequences = [x for _, x in watches.sequences]
+        self._readers = [read for _, read in watches.values]
+        self._versions, self._items = self._dictionary_versions(), self._item_marks()
+        self._entries = [each.read() for each in watches.dictionaries]
+        self._held = [tuple(x) for x in self._sequences]
+        self._values, self._hooks = [read() for read in self._readers], [read() for _, read in watches.hooks]
+        self._last_hook, self._places = RemovableHandle.next_id, self._tensor_marks()
+
+    def _dictionary_versions(self) -> list[int]:
+        return list(map(torch._C._dynamo.guards.dict_version, self._dictionaries))
+
+    def _item_marks(self) -> list[int]:
+        return [*map(len, self._sequences), *map(id, itertools.chain.from_iterable(self._sequences))]
+
+    def _tensor_marks(self) -> list[int]:
+        return [*[x.data_ptr() for x in self._tensors], *map(_learns, self._tensors)]
+
+    def _changed_entry(self, versions: list[int]) -> str | None:
+        for position in itertools.compress(itertools.count(), map(operator.ne, versions, self._versions)):
+            watch, before = self.watches.dictionaries[position], self._entries[position]
+            now = watch.read()
+            for name in {**before, **now}:
+                if not is_same(before.get(name, _MISSING), now.get(name, _MISSING)):
+                    return watch.label.replace("{}", name if isinstance(name, str) else "...")
+            if list(before) != list(now):
+                return watch.label.replace("{}", "...")
+        return None
 
     def change(self) -> str | None:
         """What is no longer as it was, or ``None``."""
-        if list(map(_address, self._tensors)) != self._addresses or list(map(_learns, self._tensors)) != self._learning:
-            return "a tensor's memory or requires_grad"
-        if (marks := self._mark()) == self._marks:
-            return None
-        for owner, live, saved in self._containers:
-            if len(live) != len(saved):
-                return f"an attribute of {owner}"
-            for name, before in saved.items() if isinstance(saved, dict) else enumerate(saved):
-                after = live.get(name) if isinstance(live, dict) else live[name]
-                is_equal = type(before) is type(after) and isinstance(before, _PLAIN) and before == after
-                if before is not after and not is_equal and name not in _NOISE:
-                    return f"{owner}.{name}"
-        self._marks = marks
-        return None
+        if (versions := self._dictionary_versions()) != self._versions:
+            if (label := self._changed_entry(versions)) is not None:
+                return label
+            self._versions = versions
+        if (items := self._item_marks()) != self._items:
+            for (label, now), before in zip(self.watches.sequences, self._held, strict=True):
+                if not is_same(before, tuple(now)):
+                    return label
+            self._items, self._held = items, [tuple(x) for x in self._sequences]
+        for (label, read), before in zip(self.watches.values, self._values, strict=True):
+            if not is_same(before, read()):
+                return label
+        if self._last_hook != RemovableHandle.next_id:
+            for (label, read), before in zip(self.watches.hooks, self._hooks, strict=True):
+                if not is_same(before, read()):
+                    return label
+            self._last_hook = RemovableHandle.next_id
+        return None if self._tensor_marks() == self._places else "A tensor's memory or requires_grad"

@@ -13,26 +13,55 @@ from torch import fx
 
 from rlloss.plumbing.tracing.products import own_products
 
-# Eager's generator, so that a compiled update draws what an eager one would. Traced checks the inputs' layouts.
-OPTIONS = {"fallback_random": True, "size_asserts": False, "alignment_asserts": False, "scalar_asserts": False}
+OPTIONS = {
+    "fallback_random": True,  # Eager's generator, so that a compiled update draws what an eager one would.
+    # Tuning on made-up inputs can trip a bounds check on the device, which ends the CUDA context.
+    "triton.autotune_at_compile_time": False,
+    **dict.fromkeys(["size_asserts", "alignment_asserts", "scalar_asserts"], False),  # Traced checks the layouts.
+}
 
 _compiled: dict[Any, Callable[..., Any]] = {}
+_said: set[str] = set()
+
+
+def can_compile(device_type: str) -> bool:
+    """Whether Inductor finds a compiler for such a device."""
+    from torch._inductor import cpp_builder
+    from torch.utils._triton import has_triton
+
+    if device_type != "cpu":
+        return device_type in ("cuda", "xpu") and has_triton()
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except (RuntimeError, OSError):
+        return False
+
+
+def attempt(what: str, device: torch.device, build: Callable[[], None]) -> bool:
+    """Call ``build``, which compiles. If that cannot be done here, say so in one line and return false."""
+    if can_compile(device.type):
+        try:
+            with _showing_progress(what):
+                build()
+        except Exception as error:  # Each toolchain fails in its own way, and a replay is as right.
+            cause = f"Compiling failed ({type(error).__name__}: {' '.join(str(error).split())[:160]})"
+        else:
+            return True
+    else:
+        needs = {"cpu": "C++ compiler, such as g++ or MSVC", "cuda": "Triton"}
+        cause = f"There is no {needs.get(device.type, f'compiler for {device.type}')}"
+    if cause not in _said:
+        _said.add(cause)
+        warnings.warn(f"{cause}, so the traced graph is replayed without compiling.", stacklevel=2)
+    return False
 
 
 @cache
-def can_compile(device_type: str) -> bool:
-    """Whether Inductor has what it needs. If not, this says so once."""
-    from torch._inductor import cpp_builder, exc
-    from torch.utils._triton import has_triton
+def orders_draws() -> bool:
+    """Whether Inductor keeps random draws in their order. That of torch 2.11 does not."""
+    from torch._inductor.fx_passes import post_grad
 
-    try:
-        found = has_triton() if device_type == "cuda" else bool(cpp_builder.get_cpp_compiler())
-    except exc.InvalidCxxCompiler:
-        found = False
-    if not found:
-        missing = "Triton" if device_type == "cuda" else "C++ compiler, such as g++"
-        warnings.warn(f"There is no {missing}, so traced graphs are replayed without compiling.", stacklevel=2)
-    return found
+    return hasattr(post_grad, "_chain_random_ops_for_ordering")
 
 
 def compile_graph(graph: fx.GraphModule, layouts: list[Any]) -> Callable[..., Any]:
@@ -59,7 +88,7 @@ def compile_graph(graph: fx.GraphModule, layouts: list[Any]) -> Callable[..., An
 
 
 @contextmanager
-def showing_progress(what: str, patience: float = 3.0) -> Iterator[None]:
+def _showing_progress(what: str, patience: float = 3.0) -> Iterator[None]:
     """Say what is going on, if it takes long."""
     timer = threading.Timer(
         patience, print, [f"rlloss: compiling {what}; later runs reuse the result."], {"file": sys.stderr}

@@ -1,6 +1,8 @@
 """Record each operator of a call, backward pass included, and undo what the call changed."""
 
 import bisect
+import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ from rlloss.plumbing.tracing.nests import find, replace
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default, aten.detach_.default)
 _INTERNAL = tuple(str(Path(file).parent) for file in (torch.__file__, tensordict.__file__, __file__))
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_RECURRENT = (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu)
 _LEAVES_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
 
 
@@ -66,6 +70,17 @@ class Recording(NamedTuple):
     operations: list[Operation]
     outputs: dict[Any, Value]
 
+    def describe(self) -> list[str]:
+        """Each operator with its arguments, apart from the values of tensors that are not spelled out in the code."""
+        names: dict[Value, int] = {}
+
+        def name(value: Value) -> Any:
+            if value.source is None:
+                return f"tensor {names.setdefault(value, len(names))}"
+            return value.source.tolist() if value.is_literal else f"the tensor at {value.source.data_ptr():#x}"
+
+        return [f"{each.func}{replace(Value, name, (*each.args, *each.kwargs.values()))}" for each in self.operations]
+
 
 def _calling_line() -> traceback.FrameSummary:
     frames = traceback.extract_stack()
@@ -82,8 +97,17 @@ def _refusal(what: str) -> TraceError:
 
 class _KeepsInTorch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA:
+            # An assignment is no operator, and a graph keeps its tensors in place.
+            if (args[0].shape, args[0].dtype) != (args[1].shape, args[1].dtype):
+                raise _refusal("gives a tensor data of another shape or dtype")
+            return args[0].data.copy_(args[1].detach())
         if func in _LEAVES_TORCH:
             raise _refusal("takes a tensor's values out of PyTorch")
+        if func in _RECURRENT:
+            # cuDNN reads its weights through their storage, which is no operator that a graph could repeat.
+            with torch.backends.cudnn.flags(enabled=False):
+                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
@@ -157,7 +181,19 @@ class Recorder(TorchDispatchMode):
         return flag
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # What runs below an operator runs again with it, so nothing there needs a guard.
+        noting = sys.getprofile()
+        if not inspect.ismethod(noting):
+            return self._dispatch(func, types, args, kwargs or {})
+        sys.setprofile(None)
+        try:
+            return self._dispatch(func, types, args, kwargs or {})
+        finally:
+            sys.setprofile(noting)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.overloadpacket is aten.set_:
+            raise _refusal("points a tensor at other memory")
         if torch.Tag.data_dependent_output in func.tags or _has_unknown_shape(func, args, kwargs):
             return self._checked_flag(func, args)
         if func.namespace == "profiler":
@@ -210,11 +246,12 @@ def _has_unknown_shape(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def record(function: Callable[[], dict[Any, Tensor]], arguments: Sequence[Tensor]) -> Recording:
     """The operators of ``function()``, which reads ``arguments``. What it changes or draws is undone."""
-    recorder, gpus = Recorder(arguments), list({x.device for x in arguments if x.is_cuda})
+    recorder, devices = Recorder(arguments), list({x.device for x in arguments if not x.is_cpu})
+    same_draws = torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
     torch.clear_autocast_cache()  # A cast of a weight from before would pass for a weight.
     try:
         tracer.recorder = recorder
-        with torch.random.fork_rng(gpus), torch.autograd.set_multithreading_enabled(False), _KeepsInTorch(), recorder:
+        with same_draws, torch.autograd.set_multithreading_enabled(False), _KeepsInTorch(), recorder:
             outputs = function()
         recorder.recording.outputs.update({name: recorder.value_of(x) for name, x in outputs.items()})
     finally:

@@ -15,6 +15,14 @@ from rlloss.plumbing.tracing.recorder import Operation, Recording, Value
 Backend: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
+def _draws(operation: Operation) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.func.tags
+
+
+def _as_it_is(graph: fx.GraphModule, layouts: list[Any]) -> Callable[..., Any]:
+    return lambda *tensors: graph(*tensors)
+
+
 def _needed(recording: Recording) -> list[Operation]:
     """The operations that a result, a change in place or a later random draw depends on."""
     live, kept = set(recording.outputs.values()), []
@@ -22,7 +30,7 @@ def _needed(recording: Recording) -> list[Operation]:
         results = find(Value, operation.results)
         func = operation.func
         has_effect = func._schema.is_mutable or "batch_norm" in func._opname or not results
-        if has_effect or torch.Tag.nondeterministic_seeded in func.tags or not live.isdisjoint(results):
+        if has_effect or _draws(operation) or not live.isdisjoint(results):
             kept.append(operation)
             live.update(operation.reads)
     return kept[::-1]
@@ -42,8 +50,8 @@ def _emit(graph: fx.Graph, operation: Operation, read: Callable[[Value], fx.Node
 class _Piece:
     """A run of operations. It takes and gives whole tensors, and makes its own views of them."""
 
-    def __init__(self, operations: list[Operation]) -> None:
-        self.graph, self.in_loop = fx.Graph(), operations[0].step != 0
+    def __init__(self, operations: list[Operation], *, is_compiled: bool) -> None:
+        self.graph, self.in_loop, self.is_compiled = fx.Graph(), operations[0].step != 0, is_compiled
         self.inputs: list[Value] = []
         self.nodes: dict[Value, Any] = {}
         self.made = find(Value, [each.results for each in operations])
@@ -77,8 +85,11 @@ def _allow_copies(operations: list[Operation]) -> None:
             each.compiled_as = aten.reshape.default
 
 
-def link(recording: Recording, backend: Backend | None) -> fx.GraphModule:
-    """The function of the recording's arguments and state that gives its outputs. ``None`` compiles nothing."""
+def link(recording: Recording, backend: Backend | None, draws_apart: bool = False) -> fx.GraphModule:
+    """The function of the recording's arguments and state that gives its outputs. ``None`` compiles nothing.
+
+    With ``draws_apart``, random draws stay outside the compiled pieces, and so in their order.
+    """
     graph = fx.Graph()
     nodes = {value: graph.placeholder(f"x{i}") for i, value in enumerate(recording.arguments + recording.state)}
 
@@ -94,32 +105,22 @@ def link(recording: Recording, backend: Backend | None) -> fx.GraphModule:
     else:
         _allow_copies(operations)
         computing = [operation for operation in operations if not operation.func.is_view]
-        pieces = [_Piece(list(run)) for _, run in itertools.groupby(computing, key=lambda operation: operation.step)]
+        runs = itertools.groupby(computing, key=lambda each: (each.step, draws_apart and _draws(each)))
+        pieces = [_Piece(list(run), is_compiled=not draws) for (_, draws), run in runs]
         shared = {
             value.base for values in (*(p.inputs for p in pieces), recording.outputs.values()) for value in values
         }
         for piece in pieces:
             outputs = [value for value in piece.made if value in shared]
             piece.graph.output([piece.nodes[value] for value in outputs])
-            function = backend(fx.GraphModule({}, piece.graph), [value.layout for value in piece.inputs])
+            compile = backend if piece.is_compiled else _as_it_is
+            function = compile(fx.GraphModule({}, piece.graph), [value.layout for value in piece.inputs])
             node = graph.call_function(function, tuple(map(read, piece.inputs)))
             nodes |= {value: graph.call_function(operator.getitem, (node, i)) for i, value in enumerate(outputs)}
     graph.output([read(value) for value in recording.outputs.values()])
     return fx.GraphModule({}, graph)
 
 
-def first_difference(a: Recording, b: Recording) -> str | None:
-    """How two recordings of one function differ, apart from their tensors' values."""
-
-    def described(recording: Recording) -> list[str]:
-        names: dict[Value, int] = {}
-
-        def name(value: Value) -> Any:
-            return value.source.tolist() if value.is_literal else f"tensor {names.setdefault(value, len(names))}"  # type: ignore[union-attr]
-
-        return [
-            f"{each.func}{replace(Value, name, (*each.args, *each.kwargs.values()))}" for each in recording.operations
-        ]
-
-    pairs = itertools.zip_longest(described(a), described(b))
-    return next((f"{one} became {other}"[:300] for one, other in pairs if one != other), None)
+def first_difference(a: list[str], b: list[str]) -> str | None:
+    """How the descriptions of two recordings differ."""
+    return next((f"{one} became {other}"[:300] for one, other in itertools.zip_longest(a, b) if one != other), None)

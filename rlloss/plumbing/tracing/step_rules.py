@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from rlloss.plumbing.torch_internals import computed_once, has_step_hooks
+from rlloss.plumbing.torch_internals import computed_once, steps_plainly
 
 
 class StepRule(NamedTuple):
@@ -99,7 +99,7 @@ class TracedSteps:
     @staticmethod
     def can_hold(optimizer: Optimizer) -> bool:
         is_real = all(p.is_floating_point() for group in optimizer.param_groups for p in group["params"])
-        return type(optimizer) in STEP_RULES and is_real and not has_step_hooks(optimizer)
+        return type(optimizer) in STEP_RULES and is_real and steps_plainly(optimizer)
 
     def _numbers(self, group: Mapping[str, Any]) -> list[Any]:
         settings = [group[name] for name in self.rule.numbers]
@@ -126,21 +126,11 @@ class TracedSteps:
             if plain != seen or None in plain:
                 for i, number in enumerate(numbers):
                     if plain[i] is None or not seen or plain[i] != seen[i]:
-                        held[i] = number
+                        held[i].fill_(number.reshape(()) if isinstance(number, Tensor) else number)
                 seen[:] = plain
             switches = [x for name, x in group.items() if isinstance(x, bool | None)]
             shape.append((len(group["params"]), *switches, *(x == 0 for x in plain[1:])))
         return tuple(shape)
-
-    def watched(self) -> list[tuple[str, Any]]:
-        optimizer = self.optimizer
-        containers = [
-            vars(optimizer),
-            optimizer.state,
-            *optimizer.state.values(),
-            *(g["params"] for g in optimizer.param_groups),
-        ]
-        return [(type(optimizer).__name__, x) for x in containers]
 
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         for position, group in enumerate(self.optimizer.param_groups):
@@ -149,3 +139,10 @@ class TracedSteps:
                 self.rule.step(
                     group, list(self._held[position][1]), parameters, [gradients[p] for p in parameters], states
                 )
+
+
+def count_on_device(optimizer: Optimizer) -> None:
+    """Adam counts its steps on the CPU unless it is fused, and a graph needs them beside the parameters."""
+    for p, state in optimizer.state.items():
+        if "step" in state and state["step"].device != p.device:
+            state["step"] = state["step"].to(p.device, non_blocking=True)

@@ -1,0 +1,32 @@
+"""The norm of gradients, and clipping by it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlloss.functional.shapes import widen
+from rlloss.plumbing.torch_internals import flatten_dense, foreach_mul_, foreach_norm, tracing
+
+# Up to this many numbers, joining the gradients costs less than a norm for each.
+_FEW = 1 << 18
+
+
+def norm_of(gradients: list[Tensor]) -> Tensor:
+    """The joint Euclidean norm, in at least float32."""
+    is_plain = all(x.dtype == torch.float32 and x.is_cpu and not x.is_sparse for x in gradients)
+    if is_plain and not tracing() and sum(map(Tensor.numel, gradients)) < _FEW:
+        return torch.linalg.vector_norm(flatten_dense(gradients))
+    gradients = [widen(x.coalesce().values() if x.is_sparse else x.abs() if x.is_complex() else x) for x in gradients]
+    if tracing():  # These fuse with their neighbours, and foreach_norm would not.
+        squares = [gradient.square().sum() for gradient in gradients]
+        return sum(squares[1:], squares[0]).sqrt()
+    return torch.linalg.vector_norm(torch.stack([x.to(gradients[0].device) for x in foreach_norm(gradients)]))
+
+
+def clip_(gradients: list[Tensor], limit: Tensor | float) -> Tensor:
+    """Scale the gradients so that their joint norm is at most ``limit``, and return the norm that they had."""
+    norm = norm_of(gradients)
+    if isinstance(limit, Tensor) or limit < math.inf:
+        foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(norm.dtype))
+    return norm
