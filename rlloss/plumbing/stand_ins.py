@@ -1,5 +1,6 @@
 """Three ways to run a module with other tensors in place of its own."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -135,8 +136,9 @@ def _holds(x: Any, tensors: set[int]) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _hidden_weights(module: nn.Module) -> str:
+def _hidden_weights(address: int) -> str:
     """The class of a submodule that also keeps parameters outside its slots, or an empty string."""
+    module = ctypes.cast(address, ctypes.py_object).value  # In torch 2.11, only constants can be passed here.
     parameters = {id(p) for p in module.parameters() if p.requires_grad}
     for owner in module.modules():
         others = [x for name, x in vars(owner).items() if name not in ("_parameters", "_slots", "_modules")]
@@ -149,7 +151,7 @@ class Swap:
     """Writes the stand-ins into the modules, for ``torch.compile``, which only traces that, and for TorchScript."""
 
     def __init__(self, modules: Sequence[Any], stand_ins: StandIns) -> None:
-        if torch.compiler.is_compiling() and (kind := _hidden_weights(modules[0])):
+        if torch.compiler.is_compiling() and (kind := _hidden_weights(id(modules[0]))):
             raise TypeError(
                 f"torch.compile cannot freeze a network that keeps its weights as {kind} does. Use "
                 "rlloss.Update(loss, optimizer, compile=True) instead."

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
 _MISSING = object()
-_learns = operator.attrgetter("requires_grad")
+_address, _learns = torch._C.TensorBase.data_ptr, operator.attrgetter("requires_grad")
 
 
 class Entries(NamedTuple):
@@ -59,6 +59,7 @@ class Guards:
 
     def __init__(self, watches: Watches, tensors: Sequence[Tensor] = ()) -> None:
         self.watches, self._tensors = watches, list(tensors)
+        self._learners = [x for x in tensors if x.is_floating_point()]
         self._dictionaries = [each.live for each in watches.dictionaries]
         self._sequences = [x for _, x in watches.sequences]
         self._readers = [read for _, read in watches.values]
@@ -75,7 +76,7 @@ class Guards:
         return [*map(len, self._sequences), *map(id, itertools.chain.from_iterable(self._sequences))]
 
     def _tensor_marks(self) -> list[int]:
-        return [*[x.data_ptr() for x in self._tensors], *map(_learns, self._tensors)]
+        return [*map(_address, self._tensors), *map(_learns, self._learners)]
 
     def _changed_entry(self, versions: list[int]) -> str | None:
         for position in itertools.compress(itertools.count(), map(operator.ne, versions, self._versions)):

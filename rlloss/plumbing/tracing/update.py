@@ -162,6 +162,8 @@ class TracedUpdate(Opaque):
             p.grad = gradient
         for p, gradient in groups.get("foreign", {}).items():  # Nobody has cleared these, so they add up.
             p.grad = gradient if p.grad is None else p.grad.add_(gradient)
+        if self._inside and code.is_cpu and not code.item():
+            return groups["results"]
         outcome = Outcome(groups["results"], code, notes.causes)
         if self._inside:
             self.update._report(outcome, batch)
