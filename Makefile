@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLDEST := tests/contract tests/core tests/plumbing tests/test_compile.py
+OLDEST := tests/batch tests/compiler tests/contract tests/core tests/plumbing tests/test_torch.py
 
 .PHONY: demo lint test test-slow test-oldest docs bench mutants scores notebooks gpu package
 

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import rlloss
-from rlloss.recipes._shared.catalog import RECIPES
+from rlloss.recipes.catalog import RECIPES
 
 project = "rlloss"
 release = rlloss.__version__

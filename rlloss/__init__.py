@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rlloss._lazy import on_first_use
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from rlloss._api import *  # noqa: F403

@@ -1,5 +1,5 @@
 import sys
 
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 
 sys.exit(main())

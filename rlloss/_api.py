@@ -34,9 +34,10 @@ from rlloss.algorithms.td3 import TD3Loss
 from rlloss.algorithms.td3_bc import TD3BCLoss
 from rlloss.algorithms.tqc import TQCLoss
 from rlloss.algorithms.trust_region.surrogate import TrustRegionLoss
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import EpisodeKeys
+from rlloss.compiler.recorder import TraceError
 from rlloss.core.compose import Compose
-from rlloss.core.context import Context
-from rlloss.core.episodes import EpisodeKeys
 from rlloss.core.estimator import Estimator
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import Masked, total
@@ -53,7 +54,6 @@ from rlloss.networks.targets import Target
 from rlloss.networks.temperature import Temperature
 from rlloss.plumbing.faults import BatchError, check_faults
 from rlloss.plumbing.freezing import frozen
-from rlloss.plumbing.tracing.recorder import TraceError
 from rlloss.terms.actors import ClippedSurrogateLoss, QPolicyLoss
 from rlloss.terms.behavior import AdaptiveKLLoss, BehaviorCloningLoss, BehaviorKLLoss
 from rlloss.terms.critics import QValueLoss, ValueLoss

@@ -9,7 +9,6 @@ from typing import Any
 
 def on_first_use(package: str, source: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """The ``__getattr__`` and ``__dir__`` of a ``package`` that has the public names of the module ``source``."""
-    importlib.import_module("rlloss._moved")
 
     def load() -> dict[str, Any]:
         module, names = importlib.import_module(source), vars(sys.modules[package])

@@ -1,8 +1,5 @@
 """What makes batches: model rollouts, mixed buffers, reward transforms and log readers."""
 
-from typing import TYPE_CHECKING
-
-from rlloss._moved import old_submodules
 from rlloss.dynamics.disturbance import TransitionDisturbance
 from rlloss.dynamics.mixing import MixedReplayBuffer
 from rlloss.dynamics.penalties import ModelUncertainty, UncertaintyPenalty
@@ -23,7 +20,3 @@ __all__ = [
     "load_log",
     "open_loop",
 ]
-
-__path__: list[str] = []  # Lets the old submodules import.
-if not TYPE_CHECKING:
-    __getattr__ = old_submodules(__name__)

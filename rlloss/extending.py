@@ -1,5 +1,6 @@
 """What the built-in terms and estimators are written with, beside ``Loss``, ``Estimator`` and ``Context``."""
 
+from rlloss.batch.episodes import EpisodeKeys
 from rlloss.core.action_values import (
     CriticKeys,
     action_probabilities,
@@ -11,7 +12,6 @@ from rlloss.core.action_values import (
     member_values,
     q_values,
 )
-from rlloss.core.episodes import EpisodeKeys
 from rlloss.core.estimator import check_estimator_type
 from rlloss.core.loss import Routes
 from rlloss.core.reduction import Reduction, Terms

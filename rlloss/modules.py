@@ -1,8 +1,5 @@
 """Networks, distributions and running state."""
 
-from typing import TYPE_CHECKING
-
-from rlloss._moved import old_submodules
 from rlloss.algorithms.dreamer.networks import DreamerActor, DreamerMLP, SymlogHead, TwoHotHead
 from rlloss.algorithms.dreamer.percentiles import PercentileNormalizer
 from rlloss.algorithms.dreamer.rssm import RSSM
@@ -50,7 +47,3 @@ __all__ = [
     "Window",
     "reproduce",
 ]
-
-__path__: list[str] = []  # Lets the old submodules import.
-if not TYPE_CHECKING:
-    __getattr__ = old_submodules(__name__)

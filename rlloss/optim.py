@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rlloss._moved import old_submodules
 from rlloss.algorithms.dreamer.laprop import LaProp
 from rlloss.algorithms.trust_region.kfac import KFAC
 from rlloss.algorithms.trust_region.trpo import TRPO
@@ -11,7 +10,6 @@ if TYPE_CHECKING:
     from rlloss.algorithms.trust_region.trainer_stepper import TrustRegionStepper
 
 __all__ = ["KFAC", "TRPO", "LaProp", "TrustRegionStepper"]
-__path__: list[str] = []  # Lets the old submodules import.
 
 
 def __getattr__(name: str) -> Any:
@@ -20,4 +18,4 @@ def __getattr__(name: str) -> Any:
         from rlloss.algorithms.trust_region.trainer_stepper import TrustRegionStepper
 
         return TrustRegionStepper
-    return old_submodules(__name__)(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

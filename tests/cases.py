@@ -1,5 +1,9 @@
 """The contract's cases, thinned out for tests that are too slow to run on every variant."""
 
+import zlib
+
+import pytest
+
 from rlloss.plumbing.coefficients import Tunable
 from tests.contract.registry import cases_of, example
 
@@ -17,6 +21,15 @@ def covering_cases(kind):
         chosen.append(max(kinds, key=lambda case: len(kinds[case] & missing)))
         missing -= kinds[chosen[-1]]
     return chosen
+
+
+def one_quick_per_family(cases, rule):
+    """All ``cases``, of which one in each family is not slow. Which one differs from rule to rule."""
+    families = {}
+    for case in cases:
+        families.setdefault(case.partition(".")[0], []).append(case)
+    quick = {family[zlib.crc32(rule.encode()) % len(family)] for family in families.values()}
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def change_every_coefficient(module):

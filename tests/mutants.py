@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 
 import rlloss
-from rlloss.core import episodes
+from rlloss.batch import episodes
 from rlloss.testing import Problem, check_estimator, check_learning, check_loss
 from rlloss.testing.checks import ESTIMATOR_CHECKS, LOSS_CHECKS
 from rlloss.testing.probe import Probe, Result, difference

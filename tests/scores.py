@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from tests.mediocre_logs import record
 
 OUT = Path("runs/scores")

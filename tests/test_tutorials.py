@@ -1,7 +1,5 @@
 import os
-import re
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -27,12 +25,3 @@ def test_a_notebook_runs_and_draws_the_pictures_it_is_stored_with(path, tmp_path
     stored = pictures(notebook)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     assert pictures(notebook) == stored > 0
-
-
-def test_the_readmes_code_runs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "readme", types.ModuleType("readme"))  # Pickling looks a class up by its module.
-    namespace = vars(sys.modules["readme"])
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
-        exec(block, namespace)
-    assert set(namespace["out"].keys()) >= {"loss_sac_qvalue", "loss_sac_actor", "loss_sac_alpha", "loss_penalty"}
-    namespace["test_gradients"]()

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TERM = """
 import rlloss
 
@@ -18,6 +20,7 @@ class Mine(rlloss.GAE):
 """
 
 
+@pytest.mark.slow
 def test_mypy_finds_a_misspelt_attribute_or_key(tmp_path):
     (tmp_path / "term.py").write_text(TERM)
     result = subprocess.run(

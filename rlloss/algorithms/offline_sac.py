@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
 from rlloss.core.compose import Compose
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.estimators.double_q import ClippedDoubleQ

@@ -1,1 +1,1 @@
-"""How a batch is read, and the base classes. The public names import from ``rlloss`` itself."""
+"""``Loss``, ``Compose``, ``Estimator`` and ``Update``. The public names import from ``rlloss`` itself."""

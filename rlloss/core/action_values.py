@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.distributions import Categorical, OneHotCategorical
 from torchrl.modules import DistributionalQValueModule
 
-from rlloss.core.context import Context
-from rlloss.core.rows import shape_error
+from rlloss._torch import own_modules, unobserved
+from rlloss.batch.context import Context
+from rlloss.batch.rows import shape_error
 from rlloss.functional.shapes import as_flag, widen
 from rlloss.networks.ensembles import Backbone, Ensemble
 from rlloss.networks.targets import Target
 from rlloss.plumbing.calls import without_choice
 from rlloss.plumbing.freezing import Frozen, frozen
 from rlloss.plumbing.keys import Key, as_path
-from rlloss.plumbing.torch_internals import own_modules, unobserved
 from rlloss.plumbing.torchrl_internals import has_sparse_mask
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlloss.core.context import Context
+from rlloss._torch import base_of, tracing
+from rlloss.batch.context import Context
 from rlloss.core.reduction import Masked, Terms, check_terms, is_objective
 from rlloss.core.rollback import trial
 from rlloss.functional.ranks import alone
@@ -22,7 +23,6 @@ from rlloss.plumbing.devices import capturing
 from rlloss.plumbing.entries import map_leaves
 from rlloss.plumbing.faults import unchecked
 from rlloss.plumbing.freezing import keeping_statistics
-from rlloss.plumbing.torch_internals import base_of, tracing
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "minimum", "maximum", "min", "max", "where"}
 _ARITHMETIC |= {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}

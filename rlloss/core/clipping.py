@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from rlloss._torch import flatten_dense, foreach_mul_, foreach_norm, tracing
 from rlloss.functional.shapes import widen
-from rlloss.plumbing.torch_internals import flatten_dense, foreach_mul_, foreach_norm, tracing
 
 # Up to this many numbers, joining the gradients costs less than a norm for each.
 _FEW = 1 << 18

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torchrl.objectives import LossModule
 
+from rlloss.batch.context import Context
 from rlloss.core import torchrl_parts
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.misuse import check_parts
 from rlloss.core.parts import Parts

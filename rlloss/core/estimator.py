@@ -7,13 +7,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core import n_steps
-from rlloss.core.context import Context, Supplied
-from rlloss.core.episodes import EpisodeKeys, read_terminated
+from rlloss.batch import n_steps
+from rlloss.batch.context import Context, Supplied, context_for
+from rlloss.batch.episodes import EpisodeKeys, read_terminated
+from rlloss.batch.missing_successors import complete_next, leave_out_lost
+from rlloss.batch.order import read_cuts
+from rlloss.batch.successors import successors
 from rlloss.core.literal_keys import literal_keys
-from rlloss.core.order import read_cuts
-from rlloss.core.successors import successors
-from rlloss.core.unknown import complete_next, leave_out_lost
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import as_dtype, as_flag, pad_right
 from rlloss.plumbing.calls import call, check_keyed
@@ -23,14 +23,6 @@ from rlloss.plumbing.faults import Flag
 from rlloss.plumbing.keys import Key, Keys, Renamable, under_next, unique
 from rlloss.plumbing.modes import training_modes, using
 from rlloss.plumbing.torchrl_internals import EstimatorBase
-
-
-def _share_old_names(kind: type) -> None:
-    """Three methods once began with an underscore, and a subclass may override or call either name."""
-    for name in ("next_keys", "successors", "outputs"):
-        if (method := vars(kind).get(name) or vars(kind).get(f"_{name}")) is not None:
-            setattr(kind, f"_{name}", method)
-            setattr(kind, name, method)
 
 
 class Estimator(Renamable, Tunable, EstimatorBase):
@@ -59,10 +51,6 @@ class Estimator(Renamable, Tunable, EstimatorBase):
 
     gamma: Tensor
     loss_mask_key: Key | None = "auto"
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _share_old_names(cls)
 
     def __init__(self, value: nn.Module | None, *, gamma: float = 0.99, keys: Keys | None = None) -> None:
         super().__init__(value_network=None if value is None else check_keyed("value", value))
@@ -147,7 +135,7 @@ class Estimator(Renamable, Tunable, EstimatorBase):
         return read_cuts(rows, self.tensor_keys, like, episodic=episodic)
 
     def _read(self, td: TensorDictBase, params: Any, target_params: Any) -> Context:
-        return Context.read(self, td, self.loss_mask_key, supplied=Supplied(params, target_params))
+        return context_for(self, td, Supplied(params, target_params))
 
     def _outputs_in(self, ctx: Context) -> dict[Key, Tensor]:
         with torch.no_grad():
@@ -201,9 +189,6 @@ def write_results(td: TensorDictBase, rows: Context, outputs: dict[Key, Tensor],
         known, before = ~rows.restore(rows.unknown), td.get("shifted_valid", None)
         td.set("shifted_valid", known if before is None else as_flag(before) & pad_right(known, before.ndim))
     return td
-
-
-_share_old_names(Estimator)
 
 
 def check_estimator_type(estimator: Any) -> None:

@@ -2,34 +2,41 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core.adaptation import AdaptedLoss
+from rlloss import migrations
+from rlloss.batch.context import Context, context_for
+from rlloss.batch.stored_outputs import detach_stored
+from rlloss.core import ddp
 from rlloss.core.broadcasts import checked_terms
-from rlloss.core.constants import detach_stored
-from rlloss.core.context import Context
+from rlloss.core.calling import LossMeta
 from rlloss.core.literal_keys import literal_keys
 from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, priority, reduce_term
+from rlloss.core.renaming import rename_below
+from rlloss.core.settings import hand_on, set_estimator
+from rlloss.core.target_updaters import TargetUpdaters, is_torchrls
 from rlloss.networks.noise import let_noise_learn
 from rlloss.networks.targets import follow
+from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
 from rlloss.plumbing.entries import new_batch, put
 from rlloss.plumbing.faults import Flag
-from rlloss.plumbing.freezing import keeping_statistics
-from rlloss.plumbing.keys import Key, Keys, accepted, unique
+from rlloss.plumbing.freezing import keeping_statistics, walk
+from rlloss.plumbing.keys import Key, Keys, Renamable, accepted, unique
 from rlloss.plumbing.modes import training_modes
+from rlloss.plumbing.torchrl_internals import LossBase, drop_target_reminder
 
 Routes = Mapping[str, Sequence[nn.Module]]
 # They count when they are there, so they are no `in_keys`.
 OPTIONAL_KEYS = ("priority", "priority_weight", "action_mask")
 
 
-class Loss(AdaptedLoss):
+class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
     """A TorchRL ``LossModule`` made from per-row terms. A subclass writes :meth:`terms` and :meth:`trains`.
 
     A call returns a ``TensorDict`` of objectives (``loss_*``) and detached metrics. It writes nothing into the batch
@@ -62,9 +69,25 @@ class Loss(AdaptedLoss):
     #: Set by a term that learns from the observation after a termination, which most terms must ignore.
     reads_final_observation = False
 
+    if not TYPE_CHECKING:
+        # LossModule adapts these to its functional parameters; plain submodules need the originals.
+        named_parameters = nn.Module.named_parameters
+        __getattr__ = nn.Module.__getattr__
+        __repr__ = nn.Module.__repr__
+
     def __init__(self, *, reduction: Reduction = "mean", keys: Keys | None = None) -> None:
-        super().__init__(keys)
+        super().__init__()
+        drop_target_reminder(self)
+        self._initial_keys = dict(keys or {})
         self.reduction = check_reduction(reduction)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "_modules" in self.__dict__ and "_initial_keys" not in self.__dict__
+        if not (built and not hasattr(self, name) and hand_on(self, name, value)):
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.pickled_module(type(self), state))
 
     def terms(self, ctx: Context) -> Terms:
         """Tensors ``[*batch, ...]`` by name: objectives if it starts with ``loss_``, and otherwise metrics.
@@ -114,7 +137,7 @@ class Loss(AdaptedLoss):
 
     def context(self, batch: TensorDictBase) -> Context:
         """The view of ``batch`` that a call would pass to :meth:`terms`."""
-        ctx = Context.read(self, batch, self.loss_mask_key)
+        ctx = context_for(self, batch)
         if ctx.shape.numel() == 0:
             raise ValueError(
                 f"{type(self).__name__} got an empty batch, of shape {list(ctx.shape)}. Collect data first."
@@ -140,7 +163,7 @@ class Loss(AdaptedLoss):
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
         output = flag.spoil({name: reduce_term(ctx, name, term, weight) for name, term in terms.items()})
-        self._satisfy_ddp(output)
+        ddp.touch_parameters(self, output)
         if error is not None:
             ctx.write(self.tensor_keys.priority, priority(ctx, error))
         for key, x in () if tensordict.is_locked else ctx.written.items():
@@ -182,6 +205,33 @@ class Loss(AdaptedLoss):
         if not pairs:
             raise ValueError(f"{type(self).__name__} holds no Target, so update_targets has nothing to move.")
         follow(pairs, tau)
+
+    def make_value_estimator(self, value_type: Any = None, **settings: Any) -> Any:
+        """As in TorchRL, for a loss with one estimator: set its ``gamma`` or ``lmbda``, or put another in its place."""
+        if set_estimator(self, value_type, settings):
+            return self
+        return super().make_value_estimator(value_type, **settings)  # type: ignore[misc]
+
+    def set_keys(self, **keys: Key | None) -> None:
+        """Rename entries, as in ``set_keys(action=("agents", "action"))``, in every part and estimator that has them.
+
+        ``None`` restores a default.
+        """
+        rename_below(self, keys)
+
+    def reset_parameters_recursive(self) -> None:
+        """Initialise the trained networks anew, and set their targets to them."""
+        trained = set(ddp.learning_parameters(self))
+        for module in walk(self):
+            if is_torchrls(module):
+                cast(Any, module).reset_parameters_recursive()
+            elif hasattr(type(module), "reset_parameters") and not trained.isdisjoint(module.parameters()):
+                cast(Any, module).reset_parameters()
+        follow(self._target_pairs(), 1.0)
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        return ddp.ignored_parameters(self)
 
 
 def _any_differentiates(holder: nn.Module, component: nn.Module) -> bool:

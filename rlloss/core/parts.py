@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rlloss._torch import own_modules
 from rlloss.core.reduction import Masked
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.devices import device_of
-from rlloss.plumbing.torch_internals import own_modules
 
 
 class _AnyNames(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.functional.ranks import joint_sum
 from rlloss.functional.shapes import pad_right, widen
 from rlloss.functional.statistics import both, masked_mean, select

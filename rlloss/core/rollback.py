@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from rlloss._torch import foreach_copy_, own_buffers, silence_capturable_warning, steps_plainly
+from rlloss.compiler.optimizers import STEP_RULES, count_on_device
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
 from rlloss.plumbing.freezing import keeping_statistics, running_buffers, walk
-from rlloss.plumbing.torch_internals import foreach_copy_, own_buffers, silence_capturable_warning, steps_plainly
-from rlloss.plumbing.tracing.step_rules import STEP_RULES, count_on_device
 
 # Their whole state can live on the device, and starts from zeros.
 _FROM_ZEROS = (optim.RMSprop, optim.Adadelta, optim.Adamax, optim.RAdam)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torchrl.objectives import ValueEstimators
 
+from rlloss._torch import own_modules
 from rlloss.core.estimator import Estimator
 from rlloss.core.parts import Weights
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.keys import Renamable
-from rlloss.plumbing.torch_internals import own_modules
 from rlloss.plumbing.torchrl_internals import is_loss_module
 
 # The lambda that each of TorchRL's names stands for, and the estimators that the others name.

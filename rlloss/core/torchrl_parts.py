@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from rlloss.batch.context import Context
+from rlloss.batch.successors import standard_next
 from rlloss.core.broadcasts import checked_terms
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import TD_ERROR, Terms
-from rlloss.core.successors import standard_next
 from rlloss.plumbing.entries import MASK, fetch, mask_keys_for, scratch
 from rlloss.plumbing.keys import under_next
 from rlloss.plumbing.torchrl_internals import silence_target_reminder

@@ -12,8 +12,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rlloss.core.blame import NOT_FINITE, explain
+from rlloss.compiler.update import Outcome, TracedUpdate
 from rlloss.core.clipping import clip_, norm_of
+from rlloss.core.fault_messages import NOT_FINITE, explain
 from rlloss.core.loss import Loss
 from rlloss.core.misuse import check_served
 from rlloss.core.reduction import total
@@ -23,7 +24,6 @@ from rlloss.networks.targets import average_of, follow
 from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.entries import new_batch, scratch
 from rlloss.plumbing.faults import BatchError, Flag, can_read, report
-from rlloss.plumbing.tracing.update import Outcome, TracedUpdate
 
 _PASSED = torch.zeros((), dtype=torch.int32, device="cpu")
 

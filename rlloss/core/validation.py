@@ -3,11 +3,11 @@
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlloss.core.chaining import unchained
-from rlloss.core.episodes import per_entry, read_done, read_terminated
+from rlloss.batch.chaining import unchained
+from rlloss.batch.episodes import per_entry, read_done, read_terminated
+from rlloss.batch.order import read_gaps
+from rlloss.batch.rows import Rows
 from rlloss.core.estimator import Estimator
-from rlloss.core.order import read_gaps
-from rlloss.core.rows import Rows
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.functional.statistics import select
 from rlloss.plumbing.faults import BatchError, check_faults

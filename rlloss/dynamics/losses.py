@@ -8,11 +8,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from rlloss.core.context import Context
-from rlloss.core.episodes import finite_rows, read_terminated
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import finite_rows, read_terminated
+from rlloss.batch.missing_successors import leave_out_lost
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Masked, Reduction, Terms
-from rlloss.core.unknown import leave_out_lost
 from rlloss.dynamics.models import Dynamics, check_dynamics
 from rlloss.dynamics.transition_filter import TransitionFilter
 from rlloss.dynamics.transitions import draw_elites, draw_states

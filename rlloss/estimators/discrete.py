@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.modules import DistributionalQValueModule
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, by_outcome, legal_actions
-from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.distributional import project
 from rlloss.functional.gradients import stop_gradient

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import by_member
-from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.returns import one_step_return

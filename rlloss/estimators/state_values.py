@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
-from rlloss.core.episodes import read_done
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import read_done
+from rlloss.batch.successors import successors
 from rlloss.core.estimator import Estimator
-from rlloss.core.successors import successors
 from rlloss.functional.returns import gae, lambda_return, one_step_return
 from rlloss.plumbing.keys import Key, Keys, under_next, unique
 from rlloss.plumbing.modes import using

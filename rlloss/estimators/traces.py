@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import CriticKeys, action_probabilities, by_member, is_discrete, member_values, q_values
-from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.returns import one_step_return

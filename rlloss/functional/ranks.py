@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlloss._torch import active_ddp, foreach_copy_, tracer
 from rlloss.functional.shapes import widen
-from rlloss.plumbing.torch_internals import active_ddp, foreach_copy_, tracer
 
 
 class _Thread(threading.local):

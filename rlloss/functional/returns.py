@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from rlloss._torch import under_dispatch_mode, under_transform
 from rlloss.functional.scan import check_broadcasts, discounted_scan, time_axis
 from rlloss.functional.shapes import as_flag, check_same_shape, widen
-from rlloss.plumbing.torch_internals import under_dispatch_mode, under_transform
 
 
 def _floats(*tensors: Tensor) -> list[Tensor]:

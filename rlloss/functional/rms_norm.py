@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlloss.plumbing.torch_internals import tracing, under_transform
+from rlloss._torch import tracing, under_transform
 
 
 class _RMSNorm(torch.autograd.Function):

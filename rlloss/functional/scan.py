@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlloss._torch import under_transform
 from rlloss.functional.kernels import portable
 from rlloss.functional.shapes import widen
-from rlloss.plumbing.torch_internals import under_transform
 
 
 def _prepare(x: Tensor, discount: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 from torch.nn.functional import softplus
 
+from rlloss._torch import UncheckedDistribution
 from rlloss.functional.shapes import as_dtype, widen
 from rlloss.plumbing.devices import on_device
 from rlloss.plumbing.faults import BatchError, refuse_if
-from rlloss.plumbing.torch_internals import UncheckedDistribution
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 MARGIN = 1e-6

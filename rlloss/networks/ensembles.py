@@ -9,13 +9,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from rlloss._torch import tracing, unobserved
 from rlloss.functional.shapes import pad_right
 from rlloss.plumbing.calls import Memo, call, check_keyed
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.keys import Key, unique
-from rlloss.plumbing.perceptrons import run_perceptrons
-from rlloss.plumbing.torch_internals import tracing, unobserved
+from rlloss.plumbing.mlps import run_perceptrons
 
 
 class Ensemble(TensorDictModuleBase):

@@ -4,11 +4,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
+from rlloss._torch import uncompiled
 from rlloss.functional.gradients import stop_gradient
 from rlloss.plumbing.calls import call
 from rlloss.plumbing.freezing import walk
-from rlloss.plumbing.stand_ins import in_eval_mode
-from rlloss.plumbing.torch_internals import uncompiled
+from rlloss.plumbing.substitution import in_eval_mode
 
 
 class InEvalMode(TensorDictModuleBase):

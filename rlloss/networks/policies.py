@@ -26,6 +26,7 @@ from torchrl.modules import (
     TanhNormal,
 )
 
+from rlloss._torch import uncompiled
 from rlloss.functional.shapes import widen
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.scoring import draw, over_action_vectors
@@ -44,7 +45,6 @@ from rlloss.plumbing.faults import can_read, refuse_if
 from rlloss.plumbing.freezing import Frozen, walk, while_frozen
 from rlloss.plumbing.keys import Key, MissingKeyError, as_path
 from rlloss.plumbing.protocols import StochasticActor
-from rlloss.plumbing.torch_internals import uncompiled
 
 POINT_MASSES = (Delta, TanhDelta, TensorDictDelta)
 # Their checks wait for the device, and raise on one rank alone. The fault flag finds the same NaN and indices.

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.modules import BatchRenorm1d
 
+from rlloss._torch import foreach_lerp_, own_buffers, own_modules, own_parameters, tracing
 from rlloss.plumbing.calls import call
 from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.keys import Key
-from rlloss.plumbing.torch_internals import foreach_lerp_, own_buffers, own_modules, own_parameters, tracing
 
 HALF = (torch.float16, torch.bfloat16)
 # For a target in half precision, the float32 average that it is rounded from: a small step would round to nothing.

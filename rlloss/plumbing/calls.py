@@ -13,13 +13,13 @@ from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, T
 from torch import Tensor, nn
 from torchrl.modules import DistributionalQValueActor, QValueActor, set_recurrent_mode
 
+from rlloss._torch import own_modules, tracing, unobserved, version_of
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.freezing import Frozen, keeping_statistics, while_frozen
 from rlloss.plumbing.keys import Key, MissingKeyError, missing_key, under_next
-from rlloss.plumbing.perceptrons import run_perceptrons
+from rlloss.plumbing.mlps import run_perceptrons
 from rlloss.plumbing.protocols import KeyedModule
-from rlloss.plumbing.stand_ins import original
-from rlloss.plumbing.torch_internals import own_modules, tracing, unobserved, version_of
+from rlloss.plumbing.substitution import original
 from rlloss.plumbing.torchrl_internals import declared_in_keys, is_plain_module, is_plain_sequence, networks_of
 
 # The networks that have run, with their inputs and outputs: a trunk that two heads share runs once.

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from rlloss._torch import tracing
 from rlloss.plumbing.devices import capturing, device_of
-from rlloss.plumbing.stand_ins import original
-from rlloss.plumbing.torch_internals import tracing
+from rlloss.plumbing.substitution import original
 
 # The modules that a CUDA graph has recorded, each with the coefficients that it left out for being zero.
 _captured: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()

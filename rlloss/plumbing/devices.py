@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rlloss.plumbing.torch_internals import version_of
+from rlloss._torch import version_of
 
 _copies: Any = WeakIdKeyDictionary()
 

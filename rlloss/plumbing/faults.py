@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from rlloss._torch import tracing, under_transform, under_vmap
 from rlloss.functional.ranks import active_group, alone, reduce_ranks
 from rlloss.plumbing.devices import capturing
-from rlloss.plumbing.torch_internals import tracing, under_transform, under_vmap
 
 #: From a flag's code to its message.
 Wording: TypeAlias = Callable[[int], str]

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlloss.functional.gradients import stop_gradient
-from rlloss.plumbing.stand_ins import StandIns, Substitution, Swap, can_twin, twin
+from rlloss.plumbing.substitution import StandIns, Substitution, Swap, can_twin, twin
 
 T = TypeVar("T")
 

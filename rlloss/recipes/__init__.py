@@ -1,4 +1,4 @@
-"""Whole training runs, and the ``rlloss`` command.
+"""Whole training runs.
 
 The recipe ``foo-bar`` is the module ``rlloss.recipes.foo_bar``, with a ``Config`` and ``train(config)``.
 """

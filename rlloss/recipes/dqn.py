@@ -17,7 +17,6 @@ from rlloss.training import (
     RunError,
     Spaces,
     WarmupConfig,
-    WarmupFrames,
     draw_batches,
     due_updates,
     make_buffer,
@@ -33,7 +32,7 @@ class Config(WarmupConfig):
     """Copies of the environment, in each process."""
     steps: int = 32
     """Steps of each copy between rounds of updates."""
-    warmup_frames: WarmupFrames = 1000
+    warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 0.5
     """Gradient updates for each frame that a process collects."""

@@ -1,7 +1,7 @@
 """SVG(inf): stochastic value gradients through whole on-policy trajectories."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import rlloss
 from rlloss.recipes.parts.value_gradients import (
@@ -40,8 +40,6 @@ class Config(ValueGradientConfig):
     """Where the weight of the adaptive KL penalty starts; 0 is off."""
     exact_kl: bool = True
     """Compute the KL in closed form, from a copy of the policy. An estimate from the round's actions is noisy."""
-
-    former: ClassVar = {"exact_kl": False, "anneal": False}
 
 
 def train(config: Config) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import by_member, has_members, member_values
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Masked, Reduction, Terms
 from rlloss.functional.gradients import stop_gradient

@@ -8,14 +8,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import read_terminated
+from rlloss.batch.successors import successors
 from rlloss.core.action_values import CriticKeys, is_discrete, q_values
-from rlloss.core.context import Context
-from rlloss.core.episodes import read_terminated
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
-from rlloss.core.regions import Closure, Region
-from rlloss.core.successors import successors
+from rlloss.core.trust_region import Closure, Region
 from rlloss.functional.distributional import huber
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.statistics import explained_variance

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import action_probabilities, by_member
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import CriticKeys, by_member, by_outcome, chosen, is_discrete
-from rlloss.core.context import Context
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms

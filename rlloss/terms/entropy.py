@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Masked, Reduction, Terms, is_objective, objectives
 from rlloss.core.torchrl_parts import terms_of

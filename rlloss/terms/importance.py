@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.functional.gradients import stop_gradient
 from rlloss.networks.policies import check_stochastic, stored_action_keys
 from rlloss.plumbing.coefficients import Tunable

@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import member_values
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.estimators.double_q import ClippedDoubleQ

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlloss.batch.context import Context
 from rlloss.core.action_values import CriticKeys, by_member, is_discrete, legal_actions, member_values, q_values
-from rlloss.core.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient
@@ -229,7 +229,7 @@ class CloningQPolicyLoss(Loss):
         result = ctx.run(frozen(self.critics), {keys.action: action})
         q = member_values(ctx, self.critics, result, keys.state_action_value)[..., :1]
         scale = stop_gradient(ctx.mean(q.detach().abs()).clamp_min(1e-8))
-        unit = 1.0 if getattr(self, "half_range", None) is None else cast(Tensor, self.half_range).to(action.dtype)
+        unit = 1.0 if self.half_range is None else self.half_range.to(action.dtype)
         error = ctx.as_column("the actions' error", ((action - stored) / unit).square().mean(-1, keepdim=True), q)
         return {"loss_actor": error - q * (self.alpha / scale).to(q.dtype), "cloning_error": error}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms

@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
+from rlloss.batch.context import context_for
+from rlloss.batch.episodes import EpisodeKeys
 from rlloss.core.compose import Compose
-from rlloss.core.context import Context
-from rlloss.core.episodes import EpisodeKeys
 from rlloss.core.estimator import Estimator, write_results
 from rlloss.core.parts import Parts
 from rlloss.plumbing.faults import Flag
@@ -112,7 +112,7 @@ class RewardStreams(Renamable, TensorDictModuleBase):
         outputs: dict[Key, Any] = {}
         with Flag(type(self).__name__) as flag, torch.no_grad(), training_modes():
             # One view for all, so a shared trunk runs once on it.
-            rows = Context.read(self, tensordict, self.loss_mask_key)
+            rows = context_for(self, tensordict)
             for name in self:
                 results = self[name].outputs(rows)
                 outputs |= {("streams", name, entry): results[key] for entry, key in self._entries(name).items()}

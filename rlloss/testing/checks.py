@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from rlloss.core.chaining import trusting_order
+from rlloss.batch.chaining import trusting_order
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss
 from rlloss.plumbing.entries import fetch

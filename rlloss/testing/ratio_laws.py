@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import is_objective
 from rlloss.functional.shapes import pad_right

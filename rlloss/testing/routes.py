@@ -10,7 +10,7 @@ from torchrl.objectives import LossModule
 from rlloss.core.compose import Compose
 from rlloss.core.loss import Loss
 from rlloss.plumbing.freezing import walk
-from rlloss.plumbing.stand_ins import CUT_EDGES
+from rlloss.plumbing.substitution import CUT_EDGES
 from rlloss.testing.probe import Probe, differentiate, failure, isolated, named_parameters
 
 Group: TypeAlias = "nn.Module | Tensor | TensorDictBase | Iterable[Group]"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.reduction import is_objective
 from rlloss.networks.ensembles import Ensemble
 from rlloss.plumbing.entries import fetch

@@ -5,10 +5,10 @@ from rlloss.training.buffers import PictureBuffer
 from rlloss.training.callbacks import Callback
 from rlloss.training.comparison import group_runs, plot_groups, score_table
 from rlloss.training.config import RunConfig, RunError, WarmupConfig, WarmupFrames
-from rlloss.training.environments import GymBatch, Pixels, Spaces
+from rlloss.training.envs.factory import EnvSettings
+from rlloss.training.envs.gym_batch import GymBatch, Pixels, Spaces
 from rlloss.training.evaluation import evaluate
 from rlloss.training.functions import FunctionSetting, load_function
-from rlloss.training.making import EnvSettings
 from rlloss.training.networks import ImageFeatures, mlp, on_policy_actor, orthogonal, orthogonal_mlp
 from rlloss.training.off_policy import (
     TRANSITION,

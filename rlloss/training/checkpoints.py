@@ -4,16 +4,22 @@
 stores a buffer's whole capacity. These states go into one file instead, and hold only the rows that are filled.
 """
 
-import itertools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import ReplayBuffer
 
+from rlloss.migrations import optimizer_state
 from rlloss.plumbing.torchrl_internals import write_position
+from rlloss.training import files
 from rlloss.training.buffers import rows_at
+from rlloss.training.config import RunError
+from rlloss.training.experience import Experience
+from rlloss.training.processes import Processes
 
 _HOW_IT_RUNS = ("name", "fused", "foreach", "capturable")
 # How many rows pass between a buffer's device and the CPU at once.
@@ -57,11 +63,7 @@ def restore(component: Any, state: Any) -> None:
         if state is not None:
             _refill(component, TensorDict(state["rows"], state["batch_size"]))
     elif isinstance(component, torch.optim.Optimizer):
-        if len(state["param_groups"]) == 1:  # Recipes once kept in one group what they now name apart.
-            whole, positions = state["param_groups"][0], iter(state["param_groups"][0]["params"])
-            sizes = [len(group["params"]) for group in component.param_groups]
-            if sum(sizes) == len(whole["params"]):
-                state["param_groups"] = [whole | {"params": list(itertools.islice(positions, size))} for size in sizes]
+        state = optimizer_state(state, [len(group["params"]) for group in component.param_groups])
         # The run may go on with another device, or with CUDA graphs.
         for stored, group in zip(state["param_groups"], component.param_groups, strict=True):
             stored.update({name: group[name] for name in _HOW_IT_RUNS if name in group})
@@ -71,3 +73,36 @@ def restore(component: Any, state: Any) -> None:
         component.load_state_dict(state)
     else:
         component.load_state_dict(state)
+
+
+class Checkpoint:
+    """The file at ``path``, with the state of each of the ``components``. Each process keeps its own experience."""
+
+    def __init__(self, path: Path, components: Mapping[str, Any], processes: Processes) -> None:
+        self.path, self.components, self.processes = path, components, processes
+
+    def write(self, progress: dict[str, Any]) -> None:
+        for name, module in self.components.items():
+            if isinstance(module, nn.Module) and not all(p.isfinite().all() for p in module.parameters()):
+                raise RunError(
+                    f"The weights of {name!r} are not finite at frame {progress['frames']}. The last checkpoint is "
+                    "kept."
+                )
+        states = {name: state_of(component) for name, component in self.components.items()}
+        own = [name for name, component in self.components.items() if isinstance(component, ReplayBuffer | Experience)]
+        ranks = self.processes.gather_on_first({name: states.pop(name) for name in own})
+        if self.processes.rank == 0:
+            files.write_tensors(self.path, {**progress, "shared": states, "ranks": ranks})
+
+    def restore(self) -> dict[str, Any]:
+        """Give each component its state. Returns the progress that was written with them."""
+        stored = files.read_tensors(self.path)
+        try:
+            if (count := len(stored["ranks"])) != self.processes.count:
+                raise RunError(f"{self.path} is from a run of {count} process(es). Resume it with as many.")
+            states = stored["shared"] | stored["ranks"][self.processes.rank]
+            for name, component in self.components.items():
+                restore(component, states[name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise RunError(f"{self.path} does not fit this run: {' '.join(str(error).split())[:200]}") from error
+        return {name: x for name, x in stored.items() if name not in ("shared", "ranks")}

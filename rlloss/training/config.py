@@ -1,7 +1,6 @@
 """The settings that all recipes share."""
 
 import dataclasses
-import inspect
 import json
 import math
 import typing
@@ -9,9 +8,9 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-import tyro
+from rlloss import migrations
 
 if TYPE_CHECKING:
     Importable: TypeAlias = Any
@@ -83,7 +82,7 @@ class RunConfig:
     signed: ClassVar[tuple[str, ...]] = ()
     #: The recipe's own fields that may change when a run is resumed.
     adjustable: ClassVar[tuple[str, ...]] = ()
-    #: For a field that was added with another default, the value that runs from before it go on with.
+    #: For a field that you add to your recipe with another default, the value that its earlier runs go on with.
     former: ClassVar[Mapping[str, Any]] = {}
 
     @classmethod
@@ -99,7 +98,7 @@ class RunConfig:
             for number in value if isinstance(value, tuple) else (value,):
                 if isinstance(number, bool) or not isinstance(number, int | float) or name in self.signed:
                     continue
-                zero = name in (*self.may_be_zero, "seed", "checkpoint_seconds", "eval_every")
+                zero = name in (*self.may_be_zero, "seed", "checkpoint_seconds", "eval_every", "warmup_frames")
                 if math.isnan(number) or number < 0 or (number == 0 and not zero):
                     own = not type(self).__module__.startswith("rlloss.")
                     hint = f" Your Config can allow it: list {name!r} in may_be_zero or in signed." if own else ""
@@ -128,7 +127,7 @@ class RunConfig:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """The inverse of :meth:`to_json`. A field that was added since takes its ``former`` value, or its default."""
-        hints = typing.get_type_hints(cls)
+        hints, stored = typing.get_type_hints(cls), migrations.settings(stored)
         settings: dict[str, Any] = dict(cls.former)
         for name in {field.name for field in dataclasses.fields(cls)} & stored.keys():
             value = tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
@@ -137,51 +136,15 @@ class RunConfig:
         return cls(**settings)
 
 
-_OLD_NAMES = ("random_frames", "prefill_frames")
-WarmupFrames = Annotated[int, tyro.conf.arg(aliases=["--random-frames", "--prefill-frames"])]
-
-
-def _current_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """``settings`` with the warm-up under its one name. An alias wins, as ``dataclasses.replace`` passes both."""
-    renamed = dict(settings)
-    for name in _OLD_NAMES:
-        if name in renamed:
-            renamed["warmup_frames"] = renamed.pop(name)
-    return renamed
-
-
-class _TakesAliases(type):
-    def __call__(cls, **settings: Any) -> Any:
-        return super().__call__(**_current_names(settings))
-
-
-def _alias() -> Any:
-    return property(lambda self: self.warmup_frames, lambda self, frames: setattr(self, "warmup_frames", frames))
+WarmupFrames: TypeAlias = int
 
 
 @dataclass(kw_only=True)
-class WarmupConfig(RunConfig, metaclass=_TakesAliases):
+class WarmupConfig(RunConfig):
     """The settings of a recipe that collects before it learns."""
 
-    warmup_frames: WarmupFrames = 1000
+    warmup_frames: int = 1000
     """Frames that are collected before learning starts."""
-
-    random_frames = prefill_frames = _alias()
-
-    def __init_subclass__(cls) -> None:
-        # A subclass may set another default, or allow zero, under an alias.
-        fields = inspect.get_annotations(cls)
-        for name in _OLD_NAMES:
-            if name in fields:
-                cls.__annotations__ = _current_names(fields) | {"warmup_frames": WarmupFrames}
-                cls.warmup_frames = getattr(cls, name)
-                delattr(cls, name)
-        cls.may_be_zero = (*cls.may_be_zero, "warmup_frames")
-        cls.presets = {name: _current_names(preset) for name, preset in cls.presets.items()}
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return super().from_json(_current_names(stored))
 
 
 # What may differ when a run is resumed: how it runs, and not what it learns.

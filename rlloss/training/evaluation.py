@@ -14,9 +14,9 @@ from torchrl.envs import ExplorationType
 from rlloss._extras import require
 from rlloss.plumbing.modes import exploring
 from rlloss.training.config import RunError
-from rlloss.training.environments import GymBatch
-from rlloss.training.making import EnvSettings
-from rlloss.training.spaces import Pixels
+from rlloss.training.envs.factory import EnvSettings
+from rlloss.training.envs.gym_batch import GymBatch
+from rlloss.training.envs.spaces import Pixels
 
 # An environment without a time limit would let a good policy run for ever.
 LONGEST_EPISODE, LONGEST_GAME = 10_000, 27_000

@@ -9,9 +9,8 @@ from typing import IO, Any
 
 import torch
 
+from rlloss.migrations import FORMAT_VERSION, run_file
 from rlloss.training.config import RunError
-
-FORMAT_VERSION = 2
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
@@ -48,9 +47,7 @@ def _read(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
         raise RunError(
             f"{path} has format version {version}, and this rlloss reads up to {FORMAT_VERSION}. Upgrade it."
         )
-    if version == 1 and isinstance(content.get("config"), dict):
-        content["config"]["raw_env"] = True  # Version 1 flattened images and knew no action masks.
-    return content
+    return run_file(content)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,15 +1,14 @@
 """Which folder a run uses, and whether it may."""
 
-import pkgutil
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlloss.migrations import former_settings
 from rlloss.training.config import ADJUSTABLE, RunConfig, RunError, flag
 from rlloss.training.files import read_json, read_tensors
 
@@ -76,19 +75,10 @@ def check_folder(folder: Path, recipe: str, config: RunConfig) -> None:
             raise RunError(f"{folder} already holds a run. Continue it with --resume, or choose another --out.")
         return
     before = stored_config(folder, recipe, type(config)).to_json()
-    # A program from before these settings resumes its runs as they were.
-    for name, value in {"raw_env": True, **config.former}.items():
-        if before[name] == value and getattr(config, name) == getattr(type(config), name):
+    for name, value in {**former_settings(recipe), **config.former}.items():
+        if name in before and before[name] == value and getattr(config, name) == getattr(type(config), name):
             setattr(config, name, value)
             warnings.warn(f"The run in {folder} has {flag(name)} {value}, and goes on with that.", stacklevel=2)
     for name, value in config.to_json().items():
-        if name not in ADJUSTABLE | set(config.adjustable) and _resolved(before[name]) != _resolved(value):
+        if name not in ADJUSTABLE | set(config.adjustable) and before[name] != value:
             raise RunError(f"The run in {folder} has {flag(name)} {before[name]}, and cannot go on with {value}.")
-
-
-def _resolved(setting: Any) -> Any:
-    """``setting``, or the function itself if it names one of rlloss's own, whose module may have moved."""
-    is_ours = isinstance(setting, str) and re.fullmatch(r"rlloss(\.\w+)+:\w+", setting)
-    with suppress(ImportError, AttributeError):
-        return pkgutil.resolve_name(setting) if is_ours else setting
-    return setting

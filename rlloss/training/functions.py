@@ -9,7 +9,7 @@ from torch import Tensor
 from rlloss.dynamics.transitions import TransitionFunction, evaluate
 from rlloss.logs.rewards import by_name
 from rlloss.training.config import RunError, flag
-from rlloss.training.environments import Spaces
+from rlloss.training.envs.gym_batch import Spaces
 
 if TYPE_CHECKING:
     FunctionSetting: TypeAlias = str | TransitionFunction

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlloss.modules import CategoricalActor, GaussianActor, MultiCategoricalActor
-from rlloss.training.environments import Spaces
+from rlloss.training.envs.gym_batch import Spaces
 
 
 def mlp(

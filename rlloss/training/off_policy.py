@@ -13,8 +13,8 @@ from torchrl.modules import ValueOperator
 
 from rlloss.modules import EnsembleMLP
 from rlloss.plumbing.entries import split_rows
-from rlloss.training.config import WarmupConfig, WarmupFrames
-from rlloss.training.environments import Spaces
+from rlloss.training.config import WarmupConfig
+from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.run import Run
 
 TRANSITION = ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "terminated")]
@@ -27,7 +27,7 @@ class OffPolicyConfig(WarmupConfig):
     """Copies of the environment, in each process."""
     steps: int = 20
     """Steps of each copy between rounds of updates."""
-    warmup_frames: WarmupFrames = 1000
+    warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 1.0
     """Gradient updates for each frame that a process collects."""

@@ -12,7 +12,7 @@ from torchrl.modules import ValueOperator
 from rlloss.functional import discounted_scan
 from rlloss.modules import RunningMoments
 from rlloss.plumbing.entries import split_rows
-from rlloss.training.environments import Spaces
+from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.networks import ImageFeatures, on_policy_actor, orthogonal_mlp
 
 # The discounted sum at the end of the last rollout, for each environment. A resumed run starts new episodes.

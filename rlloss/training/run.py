@@ -8,33 +8,38 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import numpy as np
+import psutil
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 from torchrl.checkpoint import StopOnSignal
-from torchrl.collectors import Collector
-from torchrl.data import ReplayBuffer
+from torchrl.data import LazyTensorStorage
 from tqdm import tqdm
 
 from rlloss._extras import MissingExtraError, require
+from rlloss.compiler.policy import CompiledPolicy
+from rlloss.core.loss import Loss
+from rlloss.core.update import Update
 from rlloss.functional import across_ranks
 from rlloss.plots import plot_learning_curves
 from rlloss.plumbing.faults import BatchError
-from rlloss.training import checkpoints, files
-from rlloss.training.acting import CompiledPolicy
-from rlloss.training.builder import Builder
+from rlloss.training import files
 from rlloss.training.callbacks import load_callback
+from rlloss.training.checkpoints import Checkpoint
+from rlloss.training.collecting import EpisodeNumbers, make_collector
 from rlloss.training.config import RunConfig, RunError
-from rlloss.training.environments import EnvError
+from rlloss.training.envs.factory import EnvSettings
+from rlloss.training.envs.gym_batch import EnvError, GymBatch
+from rlloss.training.envs.requirements import check_copies, check_spaces
+from rlloss.training.envs.spaces import Pixels, Spaces
 from rlloss.training.evaluation import evaluate
 from rlloss.training.experience import Experience, write_log
 from rlloss.training.folders import check_folder, folder_of, has_progress, is_built_in, locked
-from rlloss.training.making import EnvSettings
 from rlloss.training.metrics import Metrics
+from rlloss.training.overrides import set_coefficients
 from rlloss.training.processes import Processes
 from rlloss.training.saving import save_policy
-from rlloss.training.tuning import set_coefficients
 
 LOG_POINTS = 100
 
@@ -43,7 +48,7 @@ class Interrupted(KeyboardInterrupt):
     """The run stopped on a signal, after writing a checkpoint."""
 
 
-class Run(Builder):
+class Run:
     """One training run, as a ``with`` block. Build everything, :meth:`track` it, loop, and :meth:`finish`.
 
     Attributes:
@@ -51,13 +56,15 @@ class Run(Builder):
         logging: Whether this turn of the loop ends with writing metrics, so that costly ones are worth recording.
     """
 
+    spaces: Spaces
+
     def __init__(self, recipe: str, config: RunConfig) -> None:
         self.recipe, self.config, self.folder = recipe, config, folder_of(recipe, config)
         self.frames, self.logging, self._opened = 0, False, False
         self._policy: nn.Module | None = None
         self.env_settings = EnvSettings("")
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
-        self._metrics, self._exits, self._trained = Metrics(), ExitStack(), set()
+        self._metrics, self._exits, self._trained = Metrics(), ExitStack(), set[Tensor]()
         self._applied: list[str] = []
         self._started = self._saved = time.monotonic()
 
@@ -111,6 +118,85 @@ class Run(Builder):
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Note scalars, without waiting for the device. Their means are written about a hundred times per run."""
         self._metrics.record(metrics)
+
+    def make_env(
+        self, count: int, *, continuous: bool = False, pixels: Pixels | None = None, images: bool | Pixels = False
+    ) -> GymBatch:
+        """``count`` copies of the environment.
+
+        Args:
+            count: How many.
+            continuous: Only bounded continuous actions will do.
+            pixels: Observe the rendered picture, in this form.
+            images: Whether the recipe can take an environment's own images, or the form that it wants them in.
+        """
+        config, form = self.config, images if isinstance(images, Pixels) else None
+        check_copies(count, workers=config.env_workers)
+        self.env_settings = EnvSettings(
+            config.env, config.keywords(), config.action_repeat, pixels, form, config.raw_env
+        )
+        options = {"workers": config.env_workers, "clip_rewards": self.env_settings.is_atari}
+        env = GymBatch(self.env_settings, count, device=self.device, **options)  # type: ignore[arg-type]
+        self._exits.callback(env.close)
+        self.spaces = env.spaces
+        check_spaces(env.spaces, self.recipe, config.env, continuous=continuous, images=bool(images or pixels))
+        return env
+
+    def storage(self, capacity: int, *, ndim: int = 1) -> LazyTensorStorage:
+        """Room on the device for ``capacity`` frames, or for all that this process will collect if that is less."""
+        frames = -(-self.config.frames // self.processes.count)
+        rows, spaces = min(capacity, frames), getattr(self, "spaces", None)
+        size = rows * spaces.observation_size * (1 if spaces.pixels else 4) * (3 - ndim) if spaces else 0
+        # The CPU hands out memory that it does not have, and a GPU refuses at once.
+        if self.device.type == "cpu" and size > psutil.virtual_memory().total:
+            raise RunError(
+                f"The buffer would take {size / 2**30:,.0f} GiB, which is more than there is. Lower --buffer-size."
+            )
+        return LazyTensorStorage(rows, ndim=ndim, device=self.device)
+
+    def adam(self, parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
+        """Adam in one fused kernel. A dictionary gives a named group for each of its lists of parameters."""
+        capture = self.config.cudagraphs
+        rate = torch.tensor(lr, device=self.device) if capture else lr
+        if isinstance(parameters, Mapping):
+            parameters = [{"name": name, "params": list(group)} for name, group in parameters.items()]
+        fused = self.device.type in ("cpu", "cuda")
+        return torch.optim.Adam(parameters, rate, fused=fused, capturable=capture, **options)
+
+    def update(self, loss: Loss, optimizer: Any, **options: Any) -> Callable[[TensorDictBase], TensorDictBase]:
+        """An :class:`~rlloss.Update` that follows ``--compile`` and ``--cudagraphs``, and records its metrics.
+
+        ``options`` are its ``tau`` and ``max_grad_norm``, and a ``prefix`` for the metrics' names.
+        """
+        prefix = options.pop("prefix", "")
+        updates = [Update(loss, optimizer, compile=self.config.compile, cudagraphs=self.config.cudagraphs, **options)]
+        groups = [group for each in updates[0].optimizers for group in each.param_groups]
+        self._trained.update(p for group in groups for p in group["params"])
+        self._exits.callback(updates.clear)  # NCCL cannot close a group while a graph that uses it is alive.
+
+        return self.observed(loss, lambda batch: updates[0](batch), prefix=prefix)
+
+    def observed(
+        self, loss: Loss, step: Callable[[TensorDictBase], TensorDictBase], *, prefix: str = ""
+    ) -> Callable[[TensorDictBase], TensorDictBase]:
+        """``step``, any update of ``loss``, with the callbacks around it and its metrics recorded."""
+
+        def observed_step(batch: TensorDictBase) -> TensorDictBase:
+            for callback in self.callbacks:
+                callback.before_update(self, loss, batch)
+            out = step(batch)
+            self._metrics.record({prefix + name: x for name, x in out.items()} if prefix else out)
+            for callback in self.callbacks:
+                callback.after_update(self, loss, batch, out)
+            return out
+
+        return observed_step
+
+    def anneal(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
+        """Set the learning rate to what is left of ``lr`` on a straight line to zero."""
+        rate = lr * self._left
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def track(self, **components: Any) -> None:
         """Name all that a checkpoint holds, and restore it under ``--resume``.
@@ -175,39 +261,18 @@ class Run(Builder):
                 callback.after_evaluation(self, score)
 
     def _restore(self) -> None:
-        path = self.folder / "checkpoint.pt"
-        stored = files.read_tensors(path)
-        try:
-            if len(stored["ranks"]) != self.processes.count:
-                raise RunError(f"{path} is from a run of {len(stored['ranks'])} process(es). Resume it with as many.")
-            states = stored["shared"] | stored["ranks"][self.processes.rank]
-            for name, component in self._components.items():
-                checkpoints.restore(component, states[name])
-            self.frames, self._started = stored["frames"], self._started - stored["wall_seconds"]
-            self._applied = stored.get("set", [])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise RunError(f"{path} does not fit this run: {' '.join(str(error).split())[:200]}") from error
+        stored = Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).restore()
+        self.frames, self._started = stored["frames"], self._started - stored["wall_seconds"]
+        self._applied = stored.get("set", [])
 
     def checkpoint(self) -> None:
         if not self._opened:
             self._open()
         self._metrics.write(self.frames)
-        for name, module in self._modules().items():
-            if not all(p.isfinite().all() for p in module.parameters()):
-                raise RunError(
-                    f"The weights of {name!r} are not finite at frame {self.frames}. The last checkpoint is kept."
-                )
-        states = {name: checkpoints.state_of(component) for name, component in self._components.items()}
-        own = {
-            name: states.pop(name) for name, c in self._components.items() if isinstance(c, ReplayBuffer | Experience)
-        }
-        ranks = self.processes.gather_on_first(own)
-        if self.writes:
-            progress = {"frames": self.frames, "wall_seconds": time.monotonic() - self._started}
-            held = {"shared": states, "ranks": ranks, "set": list(self.config.set)}
-            files.write_tensors(self.folder / "checkpoint.pt", {**progress, **held})
-            if self._policy is not None and self.frames:
-                self._save(self._policy)
+        progress = {"frames": self.frames, "wall_seconds": time.monotonic() - self._started, "set": [*self.config.set]}
+        Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).write(progress)
+        if self.writes and self._policy is not None and self.frames:
+            self._save(self._policy)
         self._saved = time.monotonic()
 
     def steps(self, total: int, size: int = 1, *, unit: str = "update") -> Iterator[int]:
@@ -254,29 +319,12 @@ class Run(Builder):
         env.set_seed(self.seed(1))
         torch.manual_seed(self.seed(0))
         warm_up = size * -(-max(0, random_frames - self.frames) // (size * count))
-        on_cpu = self.device.type == "cpu" and env.device == self.device
-        collector = Collector(
-            env,
-            CompiledPolicy(policy) if self.config.compile and hasattr(policy, "in_keys") else policy,
-            frames_per_batch=size,
-            total_frames=-1,
-            init_random_frames=warm_up,
-            trust_policy=True,
-            auto_register_policy_transforms=False,
-            use_buffers=False,
-            **dict.fromkeys(["policy_device", "env_device"], "cpu" if on_cpu else None),  # Or each step is copied.
-            track_traj_ids=False,  # Numbering a whole batch at once is much quicker.
-        )
+        acting = CompiledPolicy(policy) if self.config.compile and hasattr(policy, "in_keys") else policy
+        collector = make_collector(env, acting, size, random_frames=warm_up, device=self.device)
         self._exits.callback(collector.shutdown, close_env=False)
-        batches, ended = iter(collector), 0
-        # No episode from before a resume has so high a number.
-        first_ids = torch.arange(env.batch_size.numel(), device=self.device)[:, None] + 2 * resumed_at
+        batches, episodes = iter(collector), EpisodeNumbers(env.batch_size.numel(), resumed_at, self.device)
         for _ in self.steps(self.config.frames, size * count, unit="frame"):
-            batch = self.next_batch(batches, size * count)
-            done = batch["next", "done"].reshape(batch.shape).long()
-            episodes = ended + done.cumsum(-1) - done
-            ended = ended + done.sum(-1, keepdim=True)
-            batch["collector", "traj_ids"] = episodes * len(done) + first_ids
+            batch = episodes.number(self.next_batch(batches, size * count))
             while env.returns:
                 self.record({"return": env.returns.pop()})
             if self.config.save_log:

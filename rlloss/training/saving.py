@@ -11,8 +11,8 @@ from torchrl.envs import ExplorationType
 
 from rlloss.plumbing.modes import exploring
 from rlloss.training.config import RunConfig
+from rlloss.training.envs.spaces import Pixels, Spaces
 from rlloss.training.files import write_tensors
-from rlloss.training.spaces import Pixels, Spaces
 
 
 def probe_states(spaces: Spaces, rows: int = 4) -> TensorDictBase:

@@ -12,8 +12,8 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from rlloss.plumbing.entries import put
 from rlloss.training.config import RunError
-from rlloss.training.copies import leave_interrupts_to_the_parent
-from rlloss.training.environments import EnvError, GymBatch
+from rlloss.training.envs.gym_batch import EnvError, GymBatch
+from rlloss.training.envs.vector import leave_interrupts_to_the_parent
 from rlloss.training.run import Run
 
 

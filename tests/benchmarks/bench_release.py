@@ -17,7 +17,7 @@ from torchrl.modules import ValueOperator
 import rlloss
 from tests.benchmarks import updates
 from tests.benchmarks.harness import report
-from tests.compatibility.release import RELEASE, unpack
+from tests.benchmarks.release import RELEASE, unpack
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import rlloss
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from tests.cases import one_case_each
 from tests.compatibility.runs import STORED, TINY_RUNS, act, has_trained, stored_runs, tiny_run
 from tests.compatibility.surface import breaks, stored_signatures, surface

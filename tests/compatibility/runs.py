@@ -8,13 +8,13 @@ from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlloss.recipes import load_policy
-from rlloss.recipes._shared.catalog import recipe_module
-from rlloss.training.environments import Spaces
+from rlloss.recipes.catalog import recipe_module
+from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.files import read_tensors
 
 STORED = Path(__file__).parent / "stored"
 
-_OFF_POLICY = "--hidden 4 --random-frames 20 --updates-per-frame 0.25 --batch-size 8"
+_OFF_POLICY = "--hidden 4 --warmup-frames 20 --updates-per-frame 0.25 --batch-size 8"
 _ON_POLICY = "--hidden 4 --envs 2 --steps 10"
 _MODEL = "--hidden 4 --model-hidden 4 --batch-size 8"
 _SVG = f"{_MODEL} --envs 1 --steps 20 --warmup-frames 20"
@@ -36,7 +36,7 @@ TINY_RUNS = {
     "svg1": f"{_SVG} --updates-per-frame 0.1",
     "soft-svg": f"{_SVG} --updates-per-frame 0.1",
     "svg-inf": f"{_SVG} --replay-updates 1 --actor-updates 1",
-    "dreamer-v3": "--envs 2 --prefill-frames 20 --batch-size 2 --length 3 --horizon 2 --width 4 --belief-size 8 "
+    "dreamer-v3": "--envs 2 --warmup-frames 20 --batch-size 2 --length 3 --horizon 2 --width 4 --belief-size 8 "
     "--groups 2 --classes 2 --bins 5",
 }
 

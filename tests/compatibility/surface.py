@@ -6,7 +6,7 @@ import inspect
 import json
 
 from rlloss.recipes import parts
-from rlloss.recipes._shared.catalog import RECIPES, recipe_module
+from rlloss.recipes.catalog import RECIPES, recipe_module
 from tests.compatibility.runs import STORED
 
 PACKAGES = [
@@ -65,12 +65,6 @@ def _of_class(name, kind):
         yield f"{name} keys", ["*", *(f"{f.name}={f.default!r}" for f in dataclasses.fields(kind._AcceptedKeys))]
 
 
-def _settings(config):
-    """The fields, and the aliases that the constructor takes for one."""
-    aliases = [name for name in ("random_frames", "prefill_frames") if hasattr(config, name)]
-    return [field.name for field in dataclasses.fields(config)] + [name for name in aliases if config(**{name: 1})]
-
-
 def surface():
     """The arguments of each export and of its documented methods, the keys of each loss, and each recipe's flags."""
     found = {}
@@ -85,7 +79,7 @@ def surface():
     for recipe in RECIPES:
         # A recipe's defaults may be tuned further; its flags and presets stay.
         config = recipe_module(recipe).Config
-        found[f"rlloss train {recipe}"] = ["*", *(f"{name}=..." for name in _settings(config))]
+        found[f"rlloss train {recipe}"] = ["*", *(f"{field.name}=..." for field in dataclasses.fields(config))]
         found[f"rlloss train {recipe} --preset"] = ["*", *(f"{name}=..." for name in config.presets)]
     return found
 
@@ -98,6 +92,8 @@ def stored_signatures():
 
 def breaks(stored, current):
     """Why a call written against the ``stored`` arguments might fail with the ``current`` ones."""
+    if stored == ["*args", "**kwargs"]:  # It passed them on, and promised nothing of its own.
+        return []
     positional = next((i for i, word in enumerate(stored) if word.startswith("*")), len(stored))
     reasons = ["the positional arguments differ"] if current[:positional] != stored[:positional] else []
     reasons += [f"{word} is gone or has another default" for word in stored[positional:] if word not in [*current, "*"]]

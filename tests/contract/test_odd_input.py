@@ -11,6 +11,7 @@ import rlloss
 from rlloss.plumbing.entries import map_leaves
 from rlloss.testing.probe import Probe, cloned, difference
 from rlloss.testing.rows import check_terminal, padded, run_steadily
+from tests.cases import one_quick_per_family
 from tests.contract.registry import build, cases_of, example, exemptions
 
 REWARD, DONE, TERMINATED, TRUNCATED = (("next", name) for name in ("reward", "done", "terminated", "truncated"))
@@ -32,7 +33,7 @@ def over_cases(*keys, kind=(rlloss.Loss, rlloss.Estimator), where=lambda module,
         rule = test.__name__.removeprefix("test_")
         cases = [case for case in cases if where(*example(case)) and rule not in exemptions(case)]
         assert cases
-        return pytest.mark.parametrize("case", cases)(test)
+        return pytest.mark.parametrize("case", one_quick_per_family(cases, rule))(test)
 
     return parametrize
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import rlloss
 from rlloss.optim import LaProp
-from tests.cases import change_every_coefficient
+from tests.cases import change_every_coefficient, one_quick_per_family
 from tests.contract.registry import all_cases, build, example, exemptions
 
 CASES = [case for case in all_cases() if isinstance(example(case)[0], rlloss.Loss) and "device" not in exemptions(case)]
@@ -39,7 +39,7 @@ def assert_as_eager(case, compile, **options):
     assert_close(train(case, compile, **options), train(case, False, **options), rtol=2e-3, atol=1e-4, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", one_quick_per_family(CASES, "replayed"))
 def test_replayed(case):
     assert_as_eager(case, "replay")
 
@@ -50,10 +50,10 @@ def test_compiled(case):
     assert_as_eager(case, True)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "dreamer" in case or "svg" in case])
+@pytest.mark.parametrize("case", one_quick_per_family([x for x in CASES if "dreamer" in x or "svg" in x], "pieces"))
 def test_cut_into_the_pieces_that_are_compiled(case, monkeypatch):
-    monkeypatch.setattr("rlloss.plumbing.tracing.inductor.compile_graph", lambda graph, layouts: lambda *x: graph(*x))
-    monkeypatch.setattr("rlloss.plumbing.tracing.inductor.can_compile", lambda device: True)
+    monkeypatch.setattr("rlloss.compiler.inductor.compile_graph", lambda graph, layouts: lambda *x: graph(*x))
+    monkeypatch.setattr("rlloss.compiler.inductor.can_compile", lambda device: True)
     assert_as_eager(case, True)
 
 

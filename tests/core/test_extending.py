@@ -63,27 +63,25 @@ def test_plainly_declared_keys_join_those_of_the_base():
     check_loss(loss, batch)
 
 
-class WithPrivateNames(rlloss.Estimator):
-    """As a user of the first release had to write it."""
-
+class WithItsOwnNetwork(rlloss.Estimator):
     def __init__(self, network):
         super().__init__(None, gamma=0.5)
         self.network = network
 
-    def _next_keys(self):
+    def next_keys(self):
         return ["observation"]
 
     def estimate(self, rows):
-        value = self.network(self._successors(rows)["observation"]).amax(-1, keepdim=True)
+        value = self.network(self.successors(rows)["observation"]).amax(-1, keepdim=True)
         reward, terminated, gamma = self.transition(rows, value)
         return functional.one_step_return(reward, value, terminated=terminated, gamma=gamma)
 
-    def _outputs(self, rows):
-        return {**super()._outputs(rows), "extra": torch.ones(*rows.shape, 1)}
+    def outputs(self, rows):
+        return {**super().outputs(rows), "extra": torch.ones(*rows.shape, 1)}
 
 
-def test_a_subclass_may_still_use_the_private_names():
-    estimator, batch = WithPrivateNames(mlp(OBS, 4)), make_batch()
+def test_an_estimator_reads_and_writes_entries_of_its_own():
+    estimator, batch = WithItsOwnNetwork(mlp(OBS, 4)), make_batch()
     after = batch["next"]
     expected = after["reward"] + 0.5 * ~after["terminated"] * estimator.network(after["observation"]).amax(-1, True)
     assert ("next", "observation") in estimator.in_keys

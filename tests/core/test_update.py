@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torchrl.modules import ValueOperator
 
 import rlloss
-from rlloss.plumbing.tracing import inductor, products
-from rlloss.plumbing.tracing.recorder import TraceError
+from rlloss.compiler import inductor
+from rlloss.compiler.recorder import TraceError
 from tests.dreamer_support import transitions, world_model
 from tests.support import OBS, gaussian_actor, make_batch, mlp, seeded, value_net
 
@@ -194,9 +194,9 @@ def test_without_a_compiler_the_graph_is_replayed_and_that_is_said_once(lacking,
 def test_the_number_of_graphs_to_compile_does_not_grow_with_the_window(monkeypatch):
     def graphs(length):
         codes = set()
-        monkeypatch.setattr("rlloss.plumbing.tracing.inductor.can_compile", lambda device: True)
+        monkeypatch.setattr("rlloss.compiler.inductor.can_compile", lambda device: True)
         monkeypatch.setattr(
-            "rlloss.plumbing.tracing.inductor.compile_graph",
+            "rlloss.compiler.inductor.compile_graph",
             lambda g, layouts: codes.add((g.code, *layouts)) or (lambda *x: g(*x)),
         )
         loss = rlloss.LatentKLLoss(world_model())
@@ -204,24 +204,6 @@ def test_the_number_of_graphs_to_compile_does_not_grow_with_the_window(monkeypat
         return len(codes)
 
     assert graphs(20) == graphs(5) > 1
-
-
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 5, 3), (13, 130, 70), (6, 257, 16), (20, 17, 47)])
-@pytest.mark.parametrize("members", [(), (3,)])
-def test_our_products_equal_pytorchs_in_every_layout(members, m, k, n):
-    if not products.needs_own_products():
-        pytest.skip("this processor uses PyTorch's products")
-    own, a, b = products.Products(None), torch.randn(*members, m, k), torch.randn(*members, k, n)
-
-    def layouts(x):
-        return x, x.mT.contiguous().mT, x.repeat_interleave(2, -1)[..., ::2], x[..., :1, :].expand_as(x)
-
-    for x, y in itertools.product(layouts(a), layouts(b)):
-        for bias in (None, torch.randn(n), torch.randn(*members, m, n), torch.randn(m, 1)):
-            wide = torch.zeros(*members, m, n + 1)
-            own.mm(x, y, out=wide[..., :n]) if bias is None else own.addmm(bias, x, y, out=wide[..., :n])
-            assert_close(wide[..., :n], x @ y + (0 if bias is None else bias), atol=1e-4, rtol=1e-4)
-            assert not wide[..., n].any()
 
 
 def test_a_call_in_evaluation_mode_between_updates_does_not_disturb_the_trace():

@@ -3,7 +3,7 @@ import math
 import pytest
 from torch.testing import assert_close
 
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from rlloss.training.files import read_json
 from tests import plant
 from tests.compatibility.runs import has_trained, tiny_run, weights

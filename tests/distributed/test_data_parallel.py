@@ -77,7 +77,7 @@ def test_every_loss_under_ddp_with_unequal_shares():
 
 RANK_SCRIPT = """
 import os, sys, torch
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from rlloss.recipes.run import Run
 
 finish = Run.finish

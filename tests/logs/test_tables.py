@@ -4,9 +4,9 @@ import pyarrow.parquet
 import pytest
 import torch
 
+from rlloss.cli import main
 from rlloss.data import LogError, load_log
 from rlloss.logs import tables
-from rlloss.recipes.cli import main
 
 HEADER = "Time,Batch,Temperature,Door,Power,Profit"
 ROWS = [

@@ -3,10 +3,10 @@
 import pytest
 from torch.testing import assert_close
 
-from rlloss.plumbing.tracing import inductor
-from rlloss.plumbing.tracing.graph import Graph
-from rlloss.recipes._shared.catalog import RECIPES
-from rlloss.recipes.cli import main
+from rlloss.cli import main
+from rlloss.compiler import inductor
+from rlloss.compiler.graph import Graph
+from rlloss.recipes.catalog import RECIPES
 from tests.compatibility.runs import has_trained, tiny_run, weights
 
 pytestmark = pytest.mark.slow

@@ -7,11 +7,11 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlloss
 from rlloss.recipes import dreamer_v3, evaluate_run, load_policy
-from rlloss.recipes._shared.dreamer_networks import make_networks
 from rlloss.recipes.dreamer_v3 import Config, train
+from rlloss.recipes.parts.dreamer.networks import make_networks
 from rlloss.training import Callback
 from rlloss.training.config import RunError
-from rlloss.training.environments import Spaces
+from rlloss.training.envs.gym_batch import Spaces
 
 TINY = {"width": 8, "belief_size": 8, "groups": 2, "classes": 2, "bins": 9, "channels": 1, "image_size": 16}
 TINY |= {"envs": 2, "steps": 6, "batch_size": 2, "length": 4, "horizon": 2, "warmup_frames": 0, "frames": 24}

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from rlloss.cli import main
 from rlloss.recipes import evaluate_run, load_policy
-from rlloss.recipes.cli import main
 from rlloss.training import EnvSettings, GymBatch
 from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import has_trained, tiny_run

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from rlloss.training.files import read_json, read_tensors
 
 PAGE = (Path(__file__).parents[2] / "docs" / "own-recipes.md").read_text()

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from rlloss.cli import main
 from rlloss.data import load_log
 from rlloss.recipes import RunError, offline_sac, svg1
-from rlloss.recipes._shared import offline_stages
-from rlloss.recipes.cli import main
+from rlloss.recipes.parts.offline import stages
 from rlloss.training.early_stopping import EarlyStopping
 from rlloss.training.files import read_tensors
 from rlloss.training.functions import pendulum_reward
@@ -93,14 +93,14 @@ def test_the_environment_only_scores_and_a_reward_function_relabels_the_log(offl
 
 
 def test_a_run_stopped_in_any_stage_makes_each_update_once(offline, tmp_path, monkeypatch):
-    draw, calls = offline_stages.draw, iter(range(1000))
+    draw, calls = stages.draw, iter(range(1000))
 
     def interrupting(rows, count):
         if next(calls) in (30, 70, 145, 160, 171):
             signal.raise_signal(signal.SIGINT)
         return draw(rows, count)
 
-    monkeypatch.setattr(offline_stages, "draw", interrupting)
+    monkeypatch.setattr(stages, "draw", interrupting)
     monkeypatch.setattr(offline_sac, "draw", interrupting)
     flags = "--env Counter-v0 --double-validation --candidates 3 --filter-updates 10 --disturbance 0.05 --lookahead 1"
     flags += " --penalty filter-std --penalty-weight 0.5"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlloss
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from rlloss.training.files import read_tensors
 from tests.recipes.toys import Counter
 

@@ -12,9 +12,9 @@ import pytest
 import tyro
 
 import rlloss
+from rlloss.cli import main
 from rlloss.recipes import RunError, load_policy, sac
-from rlloss.recipes._shared.catalog import RECIPES, recipe_module
-from rlloss.recipes.cli import main
+from rlloss.recipes.catalog import RECIPES, recipe_module
 from rlloss.training import Callback, Run
 from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import tiny_run
@@ -198,6 +198,6 @@ def test_an_earlier_runs_settings_are_the_defaults(tmp_path):
 
 
 def test_the_help_loads_no_pytorch():
-    code = "import sys; from rlloss.recipes.cli import main; main(['--help']); print('torch' in sys.modules)"
+    code = "import sys; from rlloss.cli import main; main(['--help']); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
     assert "SACLoss" in dir(rlloss)

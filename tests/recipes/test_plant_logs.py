@@ -10,11 +10,11 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rlloss.cli import main
 from rlloss.data import load_log
 from rlloss.modules import Window
 from rlloss.recipes import load_policy
-from rlloss.recipes._shared.offline_data import split
-from rlloss.recipes.cli import main
+from rlloss.recipes.parts.offline.data import split
 from rlloss.training.files import read_tensors
 from tests import plant
 

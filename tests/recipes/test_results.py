@@ -8,8 +8,8 @@ import pytest
 import scipy.stats
 import torch
 
+from rlloss.cli import main
 from rlloss.recipes import export_run
-from rlloss.recipes.cli import main
 from rlloss.training.comparison import interquartile_mean, interval
 from rlloss.training.files import read_json
 from tests.compatibility.runs import act, tiny_run

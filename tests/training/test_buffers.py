@@ -4,7 +4,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, SliceSampler
 
-from rlloss.recipes.cli import main
+from rlloss.cli import main
 from rlloss.training import checkpoints
 from rlloss.training.buffers import PictureBuffer
 from rlloss.training.files import read_tensors

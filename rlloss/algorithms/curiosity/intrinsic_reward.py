@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlloss.core.context import Context
-from rlloss.core.rows import Rows
+from rlloss.batch.context import Context
+from rlloss.batch.rows import Rows
 from rlloss.functional.scan import discounted_scan
 from rlloss.functional.statistics import both, select
 from rlloss.networks.moments import RunningMoments

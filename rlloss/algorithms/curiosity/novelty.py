@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
-from rlloss.core.episodes import finite_rows
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import finite_rows
+from rlloss.batch.rows import shape_error
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import Reduction, Terms
-from rlloss.core.rows import shape_error
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.statistics import both, select, summary
 from rlloss.networks.moments import RunningMoments

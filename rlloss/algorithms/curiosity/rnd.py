@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlloss.algorithms.curiosity.novelty import CuriosityLoss, _through
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Routes
 from rlloss.core.reduction import Masked, Reduction, Terms
 from rlloss.functional.gradients import stop_gradient

@@ -6,9 +6,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rlloss._torch import loop_step
 from rlloss.algorithms.dreamer.networks import ScalarHead
 from rlloss.algorithms.dreamer.world_model import Posterior, WorldModel, latent_batch
-from rlloss.core.context import Context, Supplied
+from rlloss.batch.context import Context, Supplied
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.functional.categorical import draw_one_hot
 from rlloss.functional.gradients import stop_gradient
@@ -20,7 +21,6 @@ from rlloss.plumbing.calls import call, output
 from rlloss.plumbing.entries import put
 from rlloss.plumbing.freezing import frozen, while_frozen
 from rlloss.plumbing.keys import Key, under_next
-from rlloss.plumbing.torch_internals import loop_step
 
 Continuation = Literal["mode", "probability", "discount"]
 

@@ -10,7 +10,7 @@ from rlloss.algorithms.dreamer.model_terms import StepLoss
 from rlloss.algorithms.dreamer.networks import ScalarHead, check_scalar_head
 from rlloss.algorithms.dreamer.percentiles import PercentileNormalizer
 from rlloss.algorithms.dreamer.world_model import WorldModel, latent_batch
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Routes
 from rlloss.core.reduction import Terms
 from rlloss.functional.categorical import categorical_entropy

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlloss.plumbing.coefficients import check_range
-from rlloss.plumbing.devices import capturing
-from rlloss.plumbing.torch_internals import (
+from rlloss._torch import (
     computed_once,
     foreach_add_,
     foreach_div,
@@ -19,7 +17,9 @@ from rlloss.plumbing.torch_internals import (
     foreach_sqrt,
     foreach_sub_,
 )
-from rlloss.plumbing.tracing.step_rules import STEP_RULES, StepRule
+from rlloss.compiler.optimizers import STEP_RULES, StepRule
+from rlloss.plumbing.coefficients import check_range
+from rlloss.plumbing.devices import capturing
 
 
 class _Group(dict[str, Any]):

@@ -13,8 +13,8 @@ from torchrl.envs import TensorDictPrimer
 from rlloss.algorithms.dreamer.networks import LATENT
 from rlloss.algorithms.dreamer.observations import ObservationScales, embed
 from rlloss.algorithms.dreamer.rssm import RSSM
+from rlloss.batch.context import Context
 from rlloss.core.action_values import action_probabilities
-from rlloss.core.context import Context
 from rlloss.functional.categorical import draw_one_hot
 from rlloss.functional.shapes import as_flag
 from rlloss.networks.policies import deterministic_action

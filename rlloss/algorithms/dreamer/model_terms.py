@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rlloss.algorithms.dreamer.world_model import Posterior, WorldModel, latent_batch
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Terms
 from rlloss.functional.categorical import categorical_entropy, categorical_kl

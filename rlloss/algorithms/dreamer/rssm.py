@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlloss._torch import loop_step
 from rlloss.algorithms.dreamer.action_codes import ActionCode
 from rlloss.algorithms.dreamer.networks import (
     DreamerMLP,
@@ -21,7 +22,6 @@ from rlloss.algorithms.dreamer.networks import (
 from rlloss.functional.categorical import draw_one_hot, mixed_softmax
 from rlloss.functional.shapes import widen
 from rlloss.plumbing.coefficients import check_range
-from rlloss.plumbing.torch_internals import loop_step
 
 
 def _tanh(x: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from rlloss.algorithms.dreamer.latent_policy import LatentPolicy
 from rlloss.algorithms.dreamer.networks import LATENT, ScalarHead, check_scalar_head
 from rlloss.algorithms.dreamer.observations import ObservationScales, embed
 from rlloss.algorithms.dreamer.rssm import RSSM
-from rlloss.core.episodes import EpisodeKeys, finite_rows, read_terminated
-from rlloss.core.order import read_cuts
-from rlloss.core.rows import Rows, shape_error
-from rlloss.core.unknown import leave_out_lost
+from rlloss.batch.episodes import EpisodeKeys, finite_rows, read_terminated
+from rlloss.batch.missing_successors import leave_out_lost
+from rlloss.batch.order import read_cuts
+from rlloss.batch.rows import Rows, shape_error
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import pad_right
 from rlloss.networks.moments import RunningMoments

@@ -1,3 +1,1 @@
 """Stochastic value gradients."""
-
-from rlloss.algorithms.svg.loss import SVGLoss as SVGLoss

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlloss._torch import loop_step
 from rlloss.algorithms.svg.reproduction import reproduce, reproduce_scored
-from rlloss.core.context import Context
-from rlloss.core.episodes import read_terminated
+from rlloss.batch.context import Context
+from rlloss.batch.episodes import read_terminated
+from rlloss.batch.order import read_cuts
+from rlloss.batch.successors import successors
 from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Routes
-from rlloss.core.order import read_cuts
 from rlloss.core.reduction import Masked, Reduction, Terms
-from rlloss.core.successors import successors
 from rlloss.dynamics.losses import TransitionLoss
 from rlloss.dynamics.models import Dynamics, check_dynamics
 from rlloss.dynamics.transitions import TransitionFunction, check_reward, evaluate
@@ -29,7 +30,6 @@ from rlloss.plumbing.devices import device_of
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.freezing import frozen, while_frozen
 from rlloss.plumbing.keys import Key, Keys, under_next
-from rlloss.plumbing.torch_internals import loop_step
 from rlloss.terms.importance import ImportanceRatio, check_ratio, weighted
 
 

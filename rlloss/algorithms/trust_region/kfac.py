@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlloss.algorithms.trust_region.kfac_layers import LayerSamples, block_parameters, recording, supported_layers
 from rlloss.algorithms.trust_region.line_search import TrustRegionOptimizer
-from rlloss.core.regions import Closure, Region
+from rlloss.core.trust_region import Closure, Region
 from rlloss.functional.ranks import reduce_ranks, unflatten
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import count, select

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from rlloss._torch import own_parameters, padding_of
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import select
-from rlloss.plumbing.torch_internals import own_parameters, padding_of
 
 # The most elements of input patches, or of per-sample gradients, that exist at once.
 CHUNK = 2**24

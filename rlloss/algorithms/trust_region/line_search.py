@@ -8,11 +8,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rlloss.core.blame import NOT_FINITE, explain
-from rlloss.core.regions import Closure, Region
+from rlloss._torch import foreach_copy_, foreach_sub
+from rlloss.core.fault_messages import NOT_FINITE, explain
+from rlloss.core.trust_region import Closure, Region
 from rlloss.functional.ranks import joint_gradient, unflatten
 from rlloss.plumbing.faults import BatchError, Flag, check_faults
-from rlloss.plumbing.torch_internals import foreach_copy_, foreach_sub
 
 SHRINK, ATTEMPTS, SUFFICIENT, NEGLIGIBLE = 0.8, 15, 0.1, 1e-7
 

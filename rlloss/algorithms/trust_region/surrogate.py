@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlloss.core.context import Context
+from rlloss.batch.context import Context
 from rlloss.core.reduction import Reduction, Terms
-from rlloss.core.regions import Closure, Region
+from rlloss.core.trust_region import Closure, Region
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.scoring import closed_form_kl, draw, log_prob
 from rlloss.plumbing.coefficients import check_count

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import ParamsT
 
 from rlloss.algorithms.trust_region.line_search import TrustRegionOptimizer
-from rlloss.core.regions import Closure, Region
+from rlloss.core.trust_region import Closure, Region
 from rlloss.functional.ranks import joint_gradient, unflatten
 from rlloss.plumbing.coefficients import check_count, check_positive, check_range
 

@@ -1,5 +1,44 @@
-"""The shared parts of trpo and acktr."""
+"""The settings that the trust-region recipes share."""
 
-from rlloss.recipes._shared.trust_region import TrustRegionConfig
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tensordict import TensorDictBase
+
+from rlloss.training.config import RunConfig
 
 __all__ = ["TrustRegionConfig"]
+
+
+@dataclass(kw_only=True)
+class TrustRegionConfig(RunConfig):
+    envs: int = 16
+    """Copies of the environment, in each process."""
+    steps: int = 128
+    """Steps of each copy in a rollout, on which the actor takes one step."""
+    hidden: tuple[int, ...] = (64, 64)
+    """The widths of the hidden layers."""
+    log_std: float = 0.0
+    """Where the logarithm of a continuous action's deviation starts."""
+    gamma: float = 0.99
+    """The discount."""
+    lmbda: float = 0.97
+    """GAE's lambda."""
+    max_kl: float = 0.01
+    """The bound on the mean KL divergence of one step of the actor."""
+    damping: float = 1e-3
+    """Added to the curvature."""
+    line_search: bool = True
+    """Check each step of the actor, and shorten it if need be."""
+    critic_steps: int = 80
+    """Steps of the value network on each whole rollout."""
+
+    presets: ClassVar = {
+        "mujoco": {"frames": 1_000_000, "damping": 0.1, "log_std": -0.5, "critic_steps": 20, "lmbda": 0.95}
+    }
+    signed: ClassVar[tuple[str, ...]] = ("log_std",)
+    may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "lmbda")
+
+
+def named(part: str, metrics: TensorDictBase) -> dict[str, Any]:
+    return {f"{part}/{name}": value for name, value in metrics.items()}

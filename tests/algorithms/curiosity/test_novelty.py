@@ -12,7 +12,7 @@ from rlloss.functional import ssim
 from rlloss.modules import RunningMoments
 from rlloss.recipes import ppo_rnd, ppo_vae
 from rlloss.testing import check_gradients, gradient_map
-from rlloss.training.environments import Spaces
+from rlloss.training.envs.gym_batch import Spaces
 from tests.support import ACT, OBS, critics, gaussian_actor, make_batch, mlp, seeded
 
 

@@ -9,6 +9,7 @@ from torchrl.modules import GRUModule, ValueOperator
 
 import rlloss
 from rlloss.modules import Dynamics, GaussianDynamics, Prediction, reproduce
+from rlloss.plumbing.modes import training_modes
 from rlloss.testing import check_loss, gradient_map
 from tests.contract.cases.model_based import dynamics, reward
 from tests.support import (
@@ -113,7 +114,7 @@ def test_a_recurrent_actor_is_differentiated_through_its_memory():
     )
     batch["is_init"] = batch["next", "done"].roll(1, 1) | (torch.arange(6) == 0)[:, None]
     found = rlloss.TrajectorySVGLoss(actor, Still(OBS, ACT), lambda s, a, n: a.sum(-1))(batch)["loss_actor"]
-    with rlloss.estimators.base.training_modes():
+    with training_modes():
         expected = -actor(batch.clone())["action"].sum() / 6
     assert_close(gradients(found, actor.parameters()), gradients(expected, actor.parameters()))
 

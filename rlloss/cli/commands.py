@@ -1,0 +1,174 @@
+"""What each word of the ``rlloss`` command does."""
+
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+
+from rlloss._extras import MissingExtraError
+from rlloss.logs.describing import describe
+from rlloss.logs.loading import open_log
+from rlloss.recipes.catalog import RECIPES, recipe_module
+from rlloss.recipes.exporting import export_run
+from rlloss.recipes.loading import evaluate_run
+from rlloss.recipes.parts.offline.data import log_errors, relabel, spaces_of
+from rlloss.recipes.parts.offline.log_config import parse_columns
+from rlloss.training.comparison import group_runs, plot_groups, score_table
+from rlloss.training.config import RunError
+from rlloss.training.files import read_json
+from rlloss.training.folders import folder_of, stored_config
+from rlloss.training.functions import load_function
+
+
+def _take(name: str, flags: Sequence[str]) -> tuple[list[str] | None, list[str]]:
+    """The values of the flag ``name``, and the other flags."""
+    flags = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith(f"{name}=") else [flag])]
+    if name not in flags:
+        return None, flags
+    at = flags.index(name)
+    values = list(itertools.takewhile(lambda flag: not flag.startswith("--"), flags[at + 1 :]))
+    return values, flags[:at] + flags[at + 1 + len(values) :]
+
+
+def _score(result: dict[str, Any], episodes: int) -> str:
+    if "eval_return_mean" not in result:
+        return "not measured, for lack of --env"
+    digits = 1 if abs(result["eval_return_mean"]) >= 10 else 2
+    return (
+        f"{result['eval_return_mean']:.{digits}f} +/- {result['eval_return_std']:.{digits}f} over {episodes} episodes"
+    )
+
+
+def _defaults(kind: Any, preset: list[str] | None, earlier: list[str] | None) -> Any:
+    if earlier is None:
+        return kind() if preset is None else kind.preset(" ".join(preset))
+    if preset is not None or len(earlier) != 1:
+        raise RunError("--from takes one run's folder or config.json, and does not go with --preset.")
+    path = Path(earlier[0]) / "config.json" if Path(earlier[0]).is_dir() else Path(earlier[0])
+    if "config" not in (stored := read_json(path)):
+        raise RunError(f"{path} is not the config.json of a run.")
+    return dataclasses.replace(kind.from_json(stored["config"]), out=None, resume=False)
+
+
+def train(name: str, flags: Sequence[str]) -> None:
+    recipe, label = recipe_module(name), Path(name).name.removesuffix(".py")
+    preset, flags = _take("--preset", flags)
+    earlier, flags = _take("--from", flags)
+    seeds, flags = (None, flags) if hasattr(recipe.Config, "seeds") else _take("--seeds", flags)
+    if seeds is not None and not (seeds and all(seed.isdecimal() for seed in seeds)):
+        raise RunError("--seeds takes whole numbers, as in --seeds 0 1 2.")
+    about = (
+        f"{RECIPES.get(name, name)}. Presets, for --preset NAME: {', '.join(recipe.Config.presets) or 'none'}. "
+        "--from RUN starts from an earlier run's settings, and --seeds 0 1 2 makes a run for each."
+    )
+
+    def parse(default: Any) -> Any:
+        return tyro.cli(recipe.Config, args=flags, default=default, prog=f"rlloss train {name}", description=about)
+
+    given, folders = parse(_defaults(recipe.Config, preset, earlier)), []
+    for seed in [given.seed] if seeds is None else map(int, seeds):
+        config = dataclasses.replace(given, seed=seed)
+        folder = folder_of(label, config) / f"seed{seed}" if seeds and given.out else folder_of(label, config)
+        if seeds and not (folder / "config.json").exists():
+            config.resume = False  # The command stopped before this seed's turn.
+        if config.resume:  # The flags that are not repeated keep the run's values.
+            config = parse(stored_config(folder, name if name in RECIPES else None, recipe.Config))
+        summary = recipe.train(dataclasses.replace(config, out=folder))
+        if summary is None:
+            raise RunError(f"train(config) of {name} returned nothing. End it with return run.finish(policy).")
+        folders.append(folder)
+        if os.environ.get("RANK", "0") == "0":
+            what = "Estimated return, in a learned model" if summary.get("eval_is_estimate") else "Return"
+            print(f"{what}: {_score(summary, summary['eval_episodes'])}, after {summary['wall_seconds']:.0f} s.")
+            print(f"The run is in {folder}" + "".join(f"\nPicture: {path}" for path in sorted(folder.glob("*.png"))))
+    if len(folders) > 1 and os.environ.get("RANK", "0") == "0":
+        print(score_table(group_runs(folders)))
+
+
+def evaluate(
+    run: Path,
+    /,
+    env: str | None = None,
+    episodes: int = 100,
+    seed: int = 0,
+    device: str = "cpu",
+    recipe: str | None = None,
+    video: Path | None = None,
+) -> None:
+    """Score a run's saved policy on fresh episodes, without exploration.
+
+    Args:
+        run: The run's folder.
+        env: The environment; by default the one it trained on.
+        episodes: How many episodes to average.
+        seed: Chooses the episodes.
+        device: Where the policy runs.
+        recipe: The file or module of the recipe, if it is your own.
+        video: An .mp4 or .gif file to write the first episode to.
+    """
+    result = evaluate_run(run, env=env, episodes=episodes, seed=seed, device=device, recipe=recipe, video=video)
+    print(f"Return: {_score(result, episodes)}.")
+    if "frames" in result:
+        print(f"The policy is from frame {result['frames']}.")
+
+
+def export(run: Path, file: Path, /, recipe: str | None = None) -> None:
+    """Write a run's policy as a file that runs without rlloss.
+
+    Args:
+        run: The run's folder.
+        file: The file to write: .onnx for ONNX, or .pt2 for torch.export.
+        recipe: The file or module of the recipe, if it is your own.
+    """
+    print(f"Wrote {file}, which takes: {', '.join(export_run(run, file, recipe=recipe))}.")
+
+
+def compare(runs: list[Path], /, picture: Path = Path("comparison.png"), metric: str = "return") -> None:
+    """Print the final scores of runs, grouped by their settings, and draw their curves.
+
+    Args:
+        runs: Folders of runs, or folders that hold them.
+        picture: The file to draw in.
+        metric: What to draw, such as eval_return.
+    """
+    print(score_table(groups := group_runs(runs)))
+    plot_groups(groups, metric).savefig(picture)
+    print(f"Picture: {picture}")
+
+
+def inspect(log: Path, /, columns: tuple[str, ...] = (), reward: str = "", decimal_comma: bool = False) -> None:
+    """Show what rlloss understands of a log.
+
+    Args:
+        log: The log, as for --data.
+        columns: The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch, or as one JSON object.
+            The other roles are rewards, next_observations, terminals, timeouts, dones, exogenous (what comes from
+            outside, such as the weather) and time (the order of the rows).
+        reward: reward(state, action, next_state), as module:function.
+        decimal_comma: Read 1,5 in a table as 1.5.
+    """
+    with log_errors():
+        found = open_log(log, parse_columns(columns), decimal_comma)
+    if function := load_function("reward", reward, spaces_of(found), torch.device("cpu")):
+        relabel(found.rows, function)
+    print(describe(found))
+
+
+def carry_out(word: str, arguments: list[str]) -> int:
+    """Run one word of the command, and return its exit status."""
+    try:
+        if word == "train":
+            train(arguments[0], arguments[1:])
+        else:
+            function: Any = {"evaluate": evaluate, "export": export, "compare": compare, "inspect": inspect}[word]
+            tyro.cli(function, args=arguments, prog=f"rlloss {word}")
+    except (RunError, MissingExtraError, OSError, torch.OutOfMemoryError) as error:
+        print(f"rlloss: {error}", file=sys.stderr)
+        return 1
+    return 0

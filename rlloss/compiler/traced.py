@@ -1,0 +1,146 @@
+"""A function of a batch, run as a graph for as long as all that its Python read stays as it was."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from rlloss.compiler.graph import Form, Graph, Groups, Options
+from rlloss.compiler.guards import Guards
+from rlloss.compiler.reach import Opaque, TooLarge
+from rlloss.compiler.recorder import TraceError
+from rlloss.plumbing.devices import accelerator_of
+from rlloss.plumbing.entries import dim_names
+
+Function: TypeAlias = Callable[[TensorDictBase], Groups]
+
+# The graphs that are kept for one layout of the batch, and the layouts.
+MOST_GRAPHS, MOST_LAYOUTS = 4, 32
+# After so many graphs in a row that did not repay their making, each further one waits for the state to rest.
+MOST_WASTED = 3
+# The calls that repay a graph: one that is replayed, and one that is compiled.
+WORTH = {False: 4, True: 256}
+
+
+def _leaves(
+    td: TensorDictBase, path: tuple[str, ...], layout: list[Any], tensors: list[Tensor], others: dict[Any, Any]
+) -> None:
+    for name, x in td._tensordict.items() if type(td) is TensorDict else td.items():
+        if isinstance(x, Tensor):
+            layout.append(((*path, name), x.shape, x.dtype, x.device))
+            tensors.append(x)
+        elif type(x) is TensorDict or not is_non_tensor(x):
+            _leaves(x, (*path, name), layout, tensors, others)
+        else:
+            others[(*path, name)] = x
+
+
+def _autocast() -> Any:
+    return torch._C._is_any_autocast_enabled() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"))
+
+
+class _Layout:
+    """The graphs for one layout of the batch, latest first, and how well making them has paid."""
+
+    def __init__(self) -> None:
+        self.graphs: list[Graph] = []
+        self.wasted = self.rested = 0
+        self.resting: Guards | None = None
+
+    def is_due(self, worth: int) -> bool:
+        """Whether to trace anew, now that no graph fits."""
+        if self.graphs and self.resting is None:
+            self.wasted = self.wasted + 1 if self.graphs[0].calls < worth else 0
+        if self.wasted <= MOST_WASTED:
+            return True
+        if self.resting is None or self.resting.change() is not None:
+            self.resting, self.rested = Guards(self.graphs[0].guards.watches), 0
+        self.rested += 1
+        return self.rested > worth << (self.wasted - MOST_WASTED)
+
+    def add(self, graph: Graph) -> None:
+        self.graphs, self.resting = [graph, *self.graphs[: MOST_GRAPHS - 1]], None
+
+
+class Traced(Opaque):
+    """Calls ``eager`` whenever no graph fits, and then makes one from a recording of ``recorded``.
+
+    Args:
+        eager: The function itself.
+        recorded: The same function in the form to record.
+        roots: Gives the modules, functions and optimisers that a call uses.
+        options: How to run a recording.
+    """
+
+    def __init__(self, eager: Function, recorded: Function, roots: Callable[[], list[Any]], options: Options) -> None:
+        self.eager, self.recorded, self.roots, self.options = eager, recorded, roots, options
+        self.layouts: dict[Any, _Layout] = {}
+        self._has_given_up = False
+        self._said: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"layouts": {}}
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for layout in self.layouts.values() for graph in layout.graphs]
+
+    def _say(self, cause: str, advice: str) -> None:
+        if advice not in self._said:
+            self._said.add(advice)
+            warnings.warn(f"{cause}, so {self.options.name} runs eagerly. {advice}", stacklevel=5)
+
+    def __call__(self, batch: TensorDictBase, context: Any = None) -> Groups:
+        """``context`` is whatever else selects a graph."""
+        if self._has_given_up:
+            return self.eager(batch)
+        entries: list[Any] = []
+        tensors: list[Tensor] = []
+        others: dict[Any, Any] = {}
+        _leaves(batch, (), entries, tensors, others)
+        if self.options.follows_graphs and any([x.requires_grad for x in tensors]):  # noqa: C419
+            self._say("The batch carries a graph", "Detach it, or make the encoder a part of the loss's networks.")
+            return self.eager(batch)
+        if self.options.cudagraphs:
+            if (device := accelerator_of(batch)) is None or device.type != "cuda":
+                raise ValueError("cudagraphs=True needs a batch on a CUDA device.")
+            # Collectors and buffers leave their marks on the CPU.
+            tensors = [x.to(device, non_blocking=True) for x in tensors]
+        autocast = _autocast()
+        signature = (*entries, *others, batch.shape, *dim_names(batch), autocast, torch.get_default_dtype(), context)
+        if (layout := self.layouts.get(signature)) is None:
+            if len(self.layouts) >= MOST_LAYOUTS:
+                self._say("The batch's shape or keys keep changing", "Pad the batches to a few shapes.")
+                return self.eager(batch)
+            layout = self.layouts[signature] = _Layout()
+        change = None
+        for graph in layout.graphs:
+            if (found := graph.guards.change() or (graph.other_entry(others) if others else None)) is None:
+                return self._run(layout, graph, tensors, autocast)
+            change = change or found
+        if not layout.is_due(WORTH[self.options.compile]):
+            self._say(f"{change} keeps changing", "It is traced again once it rests. A buffer may change freely.")
+            return self.eager(batch)
+        result = self.eager(batch)
+        try:
+            form = Form([entry[0] for entry in entries], batch.shape, dim_names(batch) or None, others)
+            layout.add(Graph(self.recorded, self.roots(), self.options, form, tensors))
+        except TooLarge as what:
+            self._has_given_up = True
+            self._say(f"{what} is too large to check before each call", "Hold it in a tensor.")
+        return result
+
+    def _run(self, layout: _Layout, graph: Graph, tensors: list[Tensor], autocast: Any) -> Groups:
+        if graph is not layout.graphs[0]:
+            layout.graphs.sort(key=lambda each: each is not graph)
+        try:
+            graph.audit_if_due(tensors)
+        except TraceError:
+            # What no guard saw once, none would see the next time.
+            self._has_given_up, self.layouts = True, {}
+            raise
+        return graph.run(tensors, autocast)

@@ -1,0 +1,179 @@
+"""The traced half of ``Update``."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rlloss._torch import steps_plainly, tracer
+from rlloss.compiler.gradients import join, leaves_of
+from rlloss.compiler.graph import Groups, Options
+from rlloss.compiler.optimizers import TracedSteps, count_on_device
+from rlloss.compiler.reach import Opaque
+from rlloss.compiler.traced import Traced
+from rlloss.functional.ranks import active_group
+from rlloss.plumbing.entries import put
+from rlloss.plumbing.faults import raise_arrived
+
+
+class Outcome(NamedTuple):
+    """What the forward and backward passes of an update give, beside each parameter's ``.grad``.
+
+    Attributes:
+        results: The detached objectives and metrics.
+        code: The fault flag's.
+        causes: What each code stands for.
+    """
+
+    results: dict[str, Tensor]
+    code: Tensor
+    causes: Sequence[str]
+
+
+class Stages(Protocol):
+    """The eager half."""
+
+    loss: Any
+    optimizers: list[Optimizer]
+
+    def _settings(self) -> list[float]: ...
+
+    def _structure(self) -> Any: ...
+
+    def _roots(self) -> list[Any]: ...
+
+    def _eager(self, batch: TensorDictBase) -> dict[str, Tensor]: ...
+
+    def _differentiate(
+        self, batch: TensorDictBase, limits: Sequence[Any], backward: Callable[..., None]
+    ) -> Outcome: ...
+
+    def _after_steps(self, tau: Any) -> None: ...
+
+    def _step(self, outcome: Outcome, tau: float, batch: TensorDictBase) -> None: ...
+
+    def _report(self, outcome: Outcome, batch: TensorDictBase) -> None: ...
+
+
+@contextmanager
+def _borrowed(parameters: list[Tensor]) -> Iterator[dict[Tensor, Tensor | None]]:
+    """A block that may overwrite the ``.grad`` of these and of the tensors that it adds."""
+    kept = {p: p.grad for p in parameters}
+    try:
+        yield kept
+    finally:
+        for p, gradient in kept.items():
+            p.grad = gradient
+
+
+class TracedUpdate(Opaque):
+    """Runs ``update`` as a graph. The optimisers step inside it if all can, and otherwise after it."""
+
+    def __init__(self, update: Stages, *, compile: bool, cudagraphs: bool) -> None:
+        name = f"the update of {type(update.loss).__name__}"
+        options = Options(name, compile, cudagraphs, follows_graphs=True, lent=("code", "joined"))
+        self.update, self.traced = update, Traced(self._eager, self._recorded, self._roots, options)
+        self._optimizers: list[tuple[Optimizer, bool]] = []
+        self._inside: list[TracedSteps] = []
+        # The settings that are numbers, as they were last seen, and the tensor from which a graph reads them.
+        self._seen: list[float] = []
+        self._held = torch.zeros(0)
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for optimizer in self.update.optimizers for group in optimizer.param_groups for p in group["params"]]
+
+    def _roots(self) -> list[Any]:
+        return [*self.update._roots(), *self.update.optimizers]
+
+    def _eager(self, batch: TensorDictBase) -> Groups:
+        results = self.update._eager(batch)
+        for steps in self._inside:
+            count_on_device(steps.optimizer)
+        return {"results": results}
+
+    def _recorded(self, batch: TensorDictBase) -> Groups:
+        tau, *held = self._held
+        limits = [x if limit < math.inf else limit for x, limit in zip(held, self._seen[1:], strict=True)]
+        before, parameters = dict(batch.items(True, True)), self._parameters()
+        with _borrowed(parameters) as kept:
+
+            def backward(objective: Tensor, **options: Any) -> None:
+                for leaf in (leaf for leaf in leaves_of(objective) if leaf not in kept):
+                    kept[leaf], leaf.grad = leaf.grad, None
+                objective.backward(**options)
+
+            outcome = self.update._differentiate(batch, limits, backward)
+            gradients = {p: p.grad for p in kept if p.grad is not None}
+            if self._inside:
+                with torch.no_grad():
+                    for steps in self._inside:
+                        steps.step(gradients)
+                self.update._after_steps(tau)
+        tracer.recorder.gate(outcome.code != 0)
+        joined, apart = join({p: gradients.pop(p) for p in dict.fromkeys(parameters) if p in gradients})
+        idle = tuple(p for p in parameters if not any(p is q for each in joined for q in each.parameters))
+        return {
+            "results": outcome.results,
+            "entries": {key: x for key, x in batch.items(True, True) if x is not before.get(key)},
+            "code": {_Notes(outcome.causes, idle): outcome.code},
+            "joined": joined,
+            "apart": apart,
+            "foreign": gradients,
+        }
+
+    def _refresh(self) -> Any:
+        """Put the present settings where a graph reads them. Returns those that shape it."""
+        update = self.update
+        if (optimizers := [(each, steps_plainly(each)) for each in update.optimizers]) != self._optimizers:
+            holds_all = all(TracedSteps.can_hold(each) for each in update.optimizers)
+            self._optimizers, self._inside = optimizers, [TracedSteps(each) for each in update.optimizers if holds_all]
+            self.traced.layouts.clear()
+        settings, device = update._settings(), update.optimizers[0].param_groups[0]["params"][0].device
+        if len(self._seen) != len(settings) or self._held.device != device:
+            self._held = torch.tensor(settings, dtype=torch.float32 if device.type == "mps" else torch.float64).to(
+                device
+            )
+            self.traced.layouts.clear()
+        elif self._seen != settings:
+            self._held.copy_(torch.tensor(settings, dtype=self._held.dtype, device="cpu"), non_blocking=True)
+        self._seen = settings
+        groups = [steps.refresh() for steps in self._inside]
+        return update.loss, update._structure(), *map(math.isinf, settings), active_group(), *groups
+
+    def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        raise_arrived()
+        groups = self.traced(batch, self._refresh())
+        if "code" not in groups:
+            return groups["results"]
+        if "entries" in groups and not batch.is_locked:
+            for key, x in groups["entries"].items():
+                put(batch, key, x)
+        ((notes, code),) = groups["code"].items()
+        for p in notes.idle:
+            p.grad = None
+        for joined, vector in groups.get("joined", {}).items():
+            joined.assign(vector)
+        for p, gradient in groups.get("apart", {}).items():
+            p.grad = gradient
+        for p, gradient in groups.get("foreign", {}).items():  # Nobody has cleared these, so they add up.
+            p.grad = gradient if p.grad is None else p.grad.add_(gradient)
+        if self._inside and code.is_cpu and not code.item():
+            return groups["results"]
+        outcome = Outcome(groups["results"], code, notes.causes)
+        if self._inside:
+            self.update._report(outcome, batch)
+        else:
+            self.update._step(outcome, self._seen[0], batch)
+        return outcome.results
+
+
+class _Notes:
+    """What a graph's caller needs to know of it: the flag's causes, and the parameters outside the joined gradient."""
+
+    def __init__(self, causes: Sequence[str], idle: tuple[Tensor, ...]) -> None:
+        self.causes, self.idle = causes, idle

@@ -1,1 +1,0 @@
-"""What several recipes share, and the parts of the longer ones."""

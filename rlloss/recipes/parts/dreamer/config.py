@@ -1,0 +1,190 @@
+"""The settings of the recipe ``dreamer-v3``, and the published ones as presets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from rlloss.training.config import RunError, WarmupConfig
+from rlloss.training.off_policy import updates_earned
+
+_PUBLISHED = {"batch_size": 16, "length": 64, "horizon": 15, "groups": 32, "bins": 255, "limit": 20.0, "image_size": 64}
+_PUBLISHED |= {"gamma": 1 - 1 / 333, "tau": 0.02, "entropy_coeff": 3e-4, "harmonize": False, "anneal": False}
+_PUBLISHED |= {"standardize": False, "updates_per_frame": 512 / (16 * 64)}
+
+
+def _first_release(belief_size: int, width: int, depth: int, channels: int) -> dict[str, Any]:
+    sizes = {"belief_size": belief_size, "width": width, "depth": depth, "head_depth": depth, "channels": channels}
+    return {
+        **_PUBLISHED,
+        **sizes,
+        "classes": 32,
+        "carry": False,
+        "continuation": "mode",
+        "model_lr": 1e-4,
+        "actor_lr": 3e-5,
+        "critic_lr": 3e-5,
+    }
+
+
+def _current_release(width: int) -> dict[str, Any]:
+    sizes = {"belief_size": 8 * width, "width": width, "classes": width // 16, "channels": width // 16}
+    rates = dict.fromkeys(("model_lr", "actor_lr", "critic_lr"), 4e-5)
+    rules = {
+        "version": "2025",
+        "optimizer": "laprop",
+        "carry": True,
+        "continuation": "discount",
+        "depth": 3,
+        "head_depth": 1,
+    }
+    return {**_PUBLISHED, **sizes, **rates, **rules}
+
+
+PRESETS = {
+    "dmc": {
+        "frames": 50_000,
+        "action_repeat": 2,
+        "envs": 4,
+        "length": 16,
+        "updates_per_frame": 0.15,
+        "actor_lr": 3e-4,
+        "free_nats": 0.3,
+    },
+    "xs": _first_release(256, 256, 1, 24),  # From the 2023 paper's table; the official code starts at "s".
+    "s": _first_release(512, 512, 2, 32),
+    "m": _first_release(1024, 640, 3, 48),
+    "l": _first_release(2048, 768, 4, 64),
+    "xl": _first_release(4096, 1024, 5, 96),
+    "1m": _current_release(64),
+    "12m": _current_release(256),
+    "25m": _current_release(384),
+    "50m": _current_release(512),
+    "100m": _current_release(768),
+    "200m": _current_release(1024),
+    "400m": _current_release(1536),
+}
+
+
+@dataclass(kw_only=True)
+class Config(WarmupConfig):
+    pixels: bool = False
+    """Observe the rendered picture instead of the environment's vector."""
+    image_size: int = 32
+    """The side of that picture; for convolutions, a multiple of 16."""
+    version: Literal["2023", "2025"] = "2023"
+    """The first release of DreamerV3, or the current one: it sets the networks, the KL weights, the actor's gradient
+    and the replay critic. The presets 1m to 400m also take that release's optimiser and continuation."""
+    harmonize: bool = True
+    """Learn the weights of the reconstruction, reward and KL terms."""
+    gradient: Literal["reinforce", "dynamics"] | None = None
+    """The actor's gradient; by default the version's."""
+    continuation: Literal["mode", "probability", "discount"] = "probability"
+    """How dreams use the continuation head. With its mode, an ending that the model is unsure of never happens."""
+    standardize: bool = True
+    """Standardise vector observations by their running moments, and take the mean image out of pictures."""
+    carry: bool = True
+    """Resume each window from a stored belief, which every update refreshes."""
+    sample_state: bool = True
+    """Sample the latent state in evaluation too, instead of taking its mode."""
+    sample_dreams: bool = True
+    """Dream with samples of the prior, instead of its mode."""
+    normalize_returns: bool = True
+    """Divide advantages by the running range of the returns."""
+    model_first: bool = False
+    """Step the model and then dream in it, as the 2023 release does. It costs a second pass over the batch."""
+
+    envs: int = 8
+    """Copies of the environment, in each process."""
+    steps: int = 10
+    """Steps of each copy between rounds of updates."""
+    warmup_frames: int = 1000
+    """Frames that each process collects with the untrained actor before learning starts."""
+    updates_per_frame: float = 0.1
+    """Gradient updates for each frame that a process collects."""
+    buffer_size: int = 1_000_000
+    """How many transitions the replay buffer keeps."""
+    batch_size: int = 16
+    """Windows in each update."""
+    length: int = 8
+    """Transitions in each window."""
+    max_starts: int | None = None
+    """How many episodes a window has room for at first; by default enough for episodes of nine steps."""
+    horizon: int = 15
+    """Imagined actions from each replayed state."""
+
+    width: int = 64
+    """The size of the hidden layers."""
+    depth: int = 1
+    """Hidden layers in the encoder, the decoder, the actor and the critic."""
+    head_depth: int = 1
+    """Hidden layers in the reward and continuation heads."""
+    belief_size: int = 64
+    """The size of the deterministic state."""
+    groups: int = 16
+    """Categorical variables in the stochastic state."""
+    classes: int = 8
+    """Classes of each."""
+    smallest_map: int = 4
+    """The side of the convolutions' smallest feature map. They have at most four stages, each of which halves it."""
+    channels: int = 0
+    """The base number of channels of convolutional image networks. 0 takes dense ones for --pixels, and 16 for an
+    environment's own images."""
+    bins: int = 63
+    """Bins of the reward head and the critic."""
+    limit: float = 10.0
+    """The symlog of the largest reward or return that those bins can hold."""
+
+    optimizer: Literal["adam", "laprop"] = "adam"
+    """laprop is the current release's, with adaptive gradient clipping and a warm-up."""
+    warmup: int = 1000
+    """Updates over which laprop's learning rates rise."""
+    model_lr: float = 3e-3
+    """The learning rate of the world model and the harmonizers."""
+    actor_lr: float = 1e-3
+    """The actor's learning rate."""
+    critic_lr: float = 2e-3
+    """The critic's learning rate."""
+    anneal: bool = True
+    """Lower the learning rates to zero on a straight line."""
+    model_clip: float = 1000.0
+    """The largest gradient norm of the world model and the harmonizers."""
+    actor_clip: float = 100.0
+    """The actor's largest gradient norm."""
+    critic_clip: float = 100.0
+    """The critic's largest gradient norm."""
+    gamma: float = 0.99
+    """The discount."""
+    lmbda: float = 0.95
+    """The lambda of the returns."""
+    tau: float = 0.05
+    """How far each update moves the slow critic."""
+    slow_every: int = 1
+    """The slow critic moves once in this many updates."""
+    entropy_coeff: float = 3e-4
+    """The weight of the actor's entropy."""
+    kl_weights: tuple[float, float] | None = None
+    """The weights of the dynamics and the representation in the KL; by default the version's. With harmonizers only
+    their ratio counts."""
+    free_nats: float = 1.0
+    """The KL below which the model is not asked to predict its latent state better."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
+    may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats", "kl_weights")
+
+    def check(self) -> None:
+        super().check()
+        if self.pixels and self.channels and self.image_size % 16:
+            raise RunError(f"--image-size must be a multiple of 16, not {self.image_size}.")
+        if self.version == "2025" and self.belief_size % 8:
+            raise RunError(f"--belief-size must be a multiple of the 2025 cell's 8 blocks, not {self.belief_size}.")
+        if self.model_first and self.version == "2025":
+            raise RunError("--model-first needs --version 2023: the 2025 critic also trains the model.")
+        if self.bins < 2 or self.limit > 80:
+            raise RunError(f"--bins must be at least 2 and --limit at most 80, not {self.bins} and {self.limit}.")
+        if self.buffer_size < (least := self.envs * max(self.length, self.steps)):
+            raise RunError(f"--buffer-size must hold a window and a batch of each environment, {least} transitions.")
+
+    def update_numbers(self, frames: int) -> range:
+        """The numbers of the updates that the latest batch has earned, once a process has collected ``frames``."""
+        collected = frames - max(self.warmup_frames, self.envs * self.length)
+        return updates_earned(collected, self.envs * self.steps, self.updates_per_frame)

@@ -1,0 +1,1 @@
+"""Environments, and what a policy needs to know of them."""
