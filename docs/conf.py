@@ -45,7 +45,7 @@ SECTION = """## `{name}`
 
 
 def constructor_signature(app, what, name, obj, options, signature, returns):
-    """TensorDict's modules define __new__(*args, **kwargs), which would hide the arguments of __init__."""
+    """Leave the annotations out. A module's __new__(*args, **kwargs) would also hide the arguments of __init__."""
     if what == "class" and name.endswith("Config"):
         return "", None  # Its fields are listed below it.
     if what == "class" and inspect.isfunction(obj.__init__):

@@ -39,6 +39,7 @@ from rlloss.batch.episodes import EpisodeKeys
 from rlloss.compiler.recorder import TraceError
 from rlloss.core.compose import Compose
 from rlloss.core.estimator import Estimator
+from rlloss.core.gradient_report import GradientReport, gradient_report
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import Masked, total
 from rlloss.core.update import Update
@@ -100,6 +101,7 @@ __all__ = [
     "ExpectedQ",
     "ExpectileValueLoss",
     "FittedValueLoss",
+    "GradientReport",
     "Harmonized",
     "IQLLoss",
     "Imagination",
@@ -153,6 +155,7 @@ __all__ = [
     "extending",
     "frozen",
     "functional",
+    "gradient_report",
     "modules",
     "optim",
     "total",

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.distributions import Distribution
 from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 torch_optimizer: Any = sys.modules[torch.optim.Optimizer.__module__]
 foreach_add_, foreach_copy_, foreach_lerp_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_lerp_
@@ -18,6 +19,7 @@ foreach_sub, foreach_sub_, foreach_mul = torch._foreach_sub, torch._foreach_sub_
 foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
+BatchNorm = nn.modules.batchnorm._BatchNorm
 flatten_dense = torch._C._nn.flatten_dense_tensors
 
 

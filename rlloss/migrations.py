@@ -136,6 +136,14 @@ def run_file(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"config": config | ({"raw_env": True} if content["format_version"] == 1 else {})}
 
 
+def updates_made(config: Any, frames: int, processes: int) -> int:
+    """For a checkpoint without its updates' counts: the count that its recipe derived from the frames."""
+    if hasattr(config, "update_numbers"):
+        return max(0, config.update_numbers(frames // processes).stop)
+    past_warmup = max(0, frames - getattr(config, "warmup_frames", 0))
+    return int(past_warmup / processes * getattr(config, "updates_per_frame", 0))
+
+
 def optimizer_state(state: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
     """``state`` for an optimiser whose groups have these sizes. Version 1 kept in one group what has several now."""
     whole, *others = state["param_groups"]

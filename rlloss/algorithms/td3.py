@@ -16,9 +16,8 @@ from rlloss.terms.critics import QValueLoss
 class TD3Loss(Compose):
     """TD3: ``loss_qvalue`` and ``loss_actor``.
 
-    The delay belongs to your loop. Give the actor its own optimiser, and step it and call ``update_targets(tau)``
-    on every second update; on the others ``loss["qvalue"](batch)`` is all you need. A zero weight is no substitute,
-    since Adam's momentum would keep moving the actor.
+    The delay is ``Update(loss, optimizer, every={"actor": 2, "targets": 2})``. A zero weight is no substitute, since
+    Adam's momentum would keep moving the actor.
 
     Args:
         actor: Any actor with continuous actions. A stochastic one acts without exploration.

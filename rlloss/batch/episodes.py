@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlloss.batch.pieces import from_whole
 from rlloss.batch.rows import Rows
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.plumbing.keys import Key, MissingKeyError, missing_key, under_next
@@ -59,11 +60,17 @@ def read_terminated(rows: Rows, keys: Any, like: Tensor | None = None) -> Tensor
     """The ``terminated`` flags, ``[*batch, *agents, 1]``, derived from the other two if need be."""
     terminated = stored_terminated(rows, keys, like)
     key = getattr(keys, "steps_to_next_obs", None)
-    if (steps := rows.get(key)) is None or not rows.shape or not terminated.numel():
+    if rows.get(key) is None or not rows.shape or not terminated.numel():
         return terminated
-    # MultiStep moves the observation to a row's last step, but not the flags.
-    at_last, found = _last_steps(rows, keys, rows.as_column(keys.steps_to_next_obs, steps))
-    return terminated | (at_last(terminated) & pad_right(found, terminated.ndim))
+    ended = from_whole(rows, _terminated_later, keys)
+    return terminated | rows.as_column(under_next(keys.terminated), ended, terminated)
+
+
+def _terminated_later(rows: Rows, keys: Any) -> Tensor:
+    """MultiStep moves the observation to a row's last step, but not the flags."""
+    terminated = stored_terminated(rows, keys, None)
+    at_last, found = _last_steps(rows, keys, rows.as_column(keys.steps_to_next_obs, rows[keys.steps_to_next_obs]))
+    return at_last(terminated) & pad_right(found, terminated.ndim)
 
 
 def stored_terminated(rows: Rows, keys: Any, like: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from rlloss.batch.chaining import is_marked, unchained
 from rlloss.batch.episodes import EpisodeKeys, features, per_entry, read_done, read_terminated
 from rlloss.batch.order import read_gaps
+from rlloss.batch.pieces import check_time_is_whole, from_whole
 from rlloss.batch.rows import Rows
 from rlloss.functional.shapes import pad_right
 from rlloss.functional.statistics import select
@@ -19,11 +20,12 @@ from rlloss.plumbing.faults import BatchError, can_read, refuse_if
 from rlloss.plumbing.keys import Key, missing_key, under_next
 
 _COUNT = "step_count"
+_NAMES = tuple(vars(EpisodeKeys()))
 
 
 def _episode_keys(keys: Any) -> EpisodeKeys:
     """A term may rename only some of them."""
-    return EpisodeKeys(**{name: getattr(keys, name) for name in vars(EpisodeKeys()) if hasattr(keys, name)})
+    return EpisodeKeys(**{name: getattr(keys, name) for name in _NAMES if hasattr(keys, name)})
 
 
 def _ends(rows: Rows, keys: Any) -> Tensor:
@@ -46,6 +48,7 @@ def _leave_out(rows: Rows, unknown: Tensor, names: Sequence[Key]) -> None:
 
 def _from_following_rows(rows: Rows, keys: Any, names: Sequence[Key]) -> None:
     """For a batch without next observations, as ``Collector(compact_obs=True)`` gives."""
+    check_time_is_whole(rows, "the search for the missing next observations")
     if not is_marked(rows, keys):
         raise BatchError(
             f"The batch has no {under_next(names[0])!r}, and nothing shows that its rows are in time order, so the "
@@ -110,7 +113,7 @@ def leave_out_lost(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
     lost = torch.stack([features(rows, ~x.isfinite() & per_entry(rows, limited, x)).any(-1) for x in floats]).any(0)
     if "time" in dim_names(rows.batch) or rows.get(keys.traj_ids) is not None:
         blank = torch.stack([features(rows, x).isnan().all(-1) for x in floats]).any(0)
-        lost = lost | (blank & _ends(rows, keys)[..., 0] & ~features(rows, terminated).all(-1))
+        lost = lost | (blank & from_whole(rows, _ends, keys)[..., 0] & ~features(rows, terminated).all(-1))
     if can_read(lost) and not lost.any():
         return
     for key, x in stored.items():

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from rlloss.batch.chaining import unchained
 from rlloss.batch.episodes import features, read_done
+from rlloss.batch.pieces import check_time_is_whole
 from rlloss.batch.rows import Rows
 from rlloss.batch.states import state_pairs
 from rlloss.functional.shapes import as_flag, pad_right
@@ -84,6 +85,7 @@ def read_gaps(rows: Rows, keys: Any, like: Tensor, *, across: Tensor | None = No
 
 def read_cuts(rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True) -> Tensor:
     """The rows after which a recursion over time stops, shaped as ``like``."""
+    check_time_is_whole(rows, "an estimator or a term")
     done = read_done(rows, keys, like)
     cuts = done | read_gaps(rows, keys, like) if episodic else read_gaps(rows, keys, like, across=done)
     if (steps := rows.get(keys.steps_to_next_obs)) is not None:
@@ -95,6 +97,7 @@ def read_cuts(rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True) -> 
 
 def restart_networks(rows: Rows, keys: Any) -> None:
     """Set ``is_init`` wherever a row does not continue the one before, so that recurrent networks restart there."""
+    check_time_is_whole(rows, "a recurrent network")
     is_init = rows["is_init"]
     like = is_init.new_empty((*rows.shape, 1))
     ends = read_gaps(rows, keys, like, masks=False)

@@ -153,6 +153,9 @@ class Rows:
         """Put the time dimension of ``x`` back where the caller's batch has it."""
         return x if self._time_dim is None else x.movedim(len(self.shape) - 1, self._time_dim)
 
+    def arrange(self, x: Tensor) -> Tensor:
+        return x if self._time_dim is None else x.movedim(self._time_dim, len(self.shape) - 1)
+
     def get(self, key: Key | None) -> Any:
         """The entry at ``key``, or ``None``."""
         entry = None if key is None else fetch(self.batch, key)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,13 +52,17 @@ def join(gradients: Mapping[Tensor, Tensor]) -> tuple[dict[Joined, Tensor], dict
     return joined, {p: x for p, x in gradients.items() if p not in set(alike)}
 
 
-def leaves_of(objective: Tensor) -> list[Tensor]:
-    """The tensors whose ``.grad`` a backward pass from ``objective`` would add to."""
-    nodes, found = [] if objective.grad_fn is None else [objective.grad_fn], []
+def nodes_of(x: Tensor) -> list[Any]:
+    """The steps of a backward pass from ``x``."""
+    nodes = [] if x.grad_fn is None else [x.grad_fn]
     seen = set(nodes)
     for node in nodes:
-        found += [node.variable] if hasattr(node, "variable") else []
         following = [each for each, _ in node.next_functions if each is not None and each not in seen]
         seen.update(following)
         nodes += dict.fromkeys(following)
-    return found
+    return nodes
+
+
+def leaves_of(objective: Tensor) -> list[Tensor]:
+    """The tensors whose ``.grad`` a backward pass from ``objective`` would add to."""
+    return [node.variable for node in nodes_of(objective) if hasattr(node, "variable")]

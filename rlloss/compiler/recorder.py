@@ -13,11 +13,12 @@ import tensordict
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rlloss._torch import tracer
 from rlloss.compiler.nests import find, replace
+from rlloss.plumbing.draws import is_draw, state_of
 from rlloss.plumbing.faults import refuse_if
 
 aten = torch.ops.aten
@@ -111,7 +112,7 @@ class _KeepsInTorch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     found = []
     for position, argument in enumerate(func._schema.arguments):
         # BatchNorm's schemas do not say that they change the running statistics.
@@ -133,6 +134,8 @@ class Recorder(TorchDispatchMode):
         self._marks, self._marked_steps = [-1], [0]
         #: The result of the latest exchange between ranks, which the next one must follow.
         self.last_exchange: Tensor | None = None
+        self._generators = [torch.device("cpu"), *{x.device for x in arguments if x.is_cuda}]
+        self._after_draws = list(map(state_of, self._generators))
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -153,6 +156,8 @@ class Recorder(TorchDispatchMode):
         if node.name().endswith("AccumulateGrad"):  # It has no place among the numbers.
             return self.recording.operations[-1].step
         return -self._marked_steps[bisect.bisect_right(self._marks, node._sequence_nr()) - 1]
+
+    refusal = staticmethod(_refusal)
 
     def value_of(self, x: Tensor) -> Value:
         if x not in self._values:
@@ -208,14 +213,18 @@ class Recorder(TorchDispatchMode):
         if find((torch.Generator, torch.ScriptObject), (args, kwargs)):
             raise _refusal("uses a generator or a process group of its own")
         is_view = torch.Tag.inplace_view in func.tags
-        written = [] if is_view else _written(func, args, kwargs)
+        written = [] if is_view else written_by(func, args, kwargs)
         for base in (self.value_of(x).base for x in written):
             if base.source is not None and base not in self._before:
                 self._before[base] = self.__torch_dispatch__(aten.clone.default, (), (base.source,))
         operation = self._add(func, args, kwargs)
         if is_view:
             operation.func = getattr(getattr(aten, func._opname[:-1]), func._overloadname)
+        if is_draw(func, args, kwargs):
+            self.check_generators()
         out = func(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._after_draws = list(map(state_of, self._generators))
 
         def result(x: Tensor) -> Value | None:
             if any(x is changed for changed in written):
@@ -225,6 +234,13 @@ class Recorder(TorchDispatchMode):
 
         operation.results = replace(Tensor, result, out)
         return out
+
+    def check_generators(self) -> None:
+        if not all(map(torch.equal, self._after_draws, map(state_of, self._generators))):
+            raise TraceError(
+                "The call seeds or rewinds PyTorch's generator, as gradient checkpointing does around dropout, and a "
+                "graph would draw other numbers. Leave that out, or leave compile and cudagraphs off."
+            )
 
     @torch.no_grad()
     def gate(self, refused: Tensor) -> None:
@@ -253,6 +269,8 @@ def record(function: Callable[[], dict[Any, Tensor]], arguments: Sequence[Tensor
         tracer.recorder = recorder
         with same_draws, torch.autograd.set_multithreading_enabled(False), _KeepsInTorch(), recorder:
             outputs = function()
+            with _disable_current_modes():
+                recorder.check_generators()
         recorder.recording.outputs.update({name: recorder.value_of(x) for name, x in outputs.items()})
     finally:
         tracer.recorder = None

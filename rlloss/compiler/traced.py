@@ -24,6 +24,8 @@ MOST_GRAPHS, MOST_LAYOUTS = 4, 32
 MOST_WASTED = 3
 # The calls that repay a graph: one that is replayed, and one that is compiled.
 WORTH = {False: 4, True: 256}
+#: The group with which an eager call says that it cannot be recorded yet.
+TOO_EARLY = "too early"
 
 
 def _leaves(
@@ -125,7 +127,8 @@ class Traced(Opaque):
         if not layout.is_due(WORTH[self.options.compile]):
             self._say(f"{change} keeps changing", "It is traced again once it rests. A buffer may change freely.")
             return self.eager(batch)
-        result = self.eager(batch)
+        if TOO_EARLY in (result := self.eager(batch)):
+            return result
         try:
             form = Form([entry[0] for entry in entries], batch.shape, dim_names(batch) or None, others)
             layout.add(Graph(self.recorded, self.roots(), self.options, form, tensors))

@@ -15,7 +15,7 @@ from rlloss.compiler.gradients import join, leaves_of
 from rlloss.compiler.graph import Groups, Options
 from rlloss.compiler.optimizers import TracedSteps, count_on_device
 from rlloss.compiler.reach import Opaque
-from rlloss.compiler.traced import Traced
+from rlloss.compiler.traced import TOO_EARLY, Traced
 from rlloss.functional.ranks import active_group
 from rlloss.plumbing.entries import put
 from rlloss.plumbing.faults import raise_arrived
@@ -28,11 +28,19 @@ class Outcome(NamedTuple):
         results: The detached objectives and metrics.
         code: The fault flag's.
         causes: What each code stands for.
+        skipped: Whether the step is passed over without an error, if the settings allow that.
+        overflowed: Whether that is because float16's scale is too large.
     """
 
     results: dict[str, Tensor]
     code: Tensor
     causes: Sequence[str]
+    skipped: Tensor | None = None
+    overflowed: Tensor | None = None
+
+    @property
+    def halted(self) -> Tensor:
+        return self.code != 0 if self.skipped is None else (self.code != 0) | self.skipped
 
 
 class Stages(Protocol):
@@ -47,15 +55,17 @@ class Stages(Protocol):
 
     def _roots(self) -> list[Any]: ...
 
-    def _eager(self, batch: TensorDictBase) -> dict[str, Tensor]: ...
+    def _eager(self, batch: TensorDictBase) -> tuple[dict[str, Tensor], bool]: ...
 
     def _differentiate(
-        self, batch: TensorDictBase, limits: Sequence[Any], backward: Callable[..., None]
+        self, batch: TensorDictBase, limits: Sequence[Any], claim: Callable[[Tensor], None]
     ) -> Outcome: ...
+
+    def _adapt(self, outcome: Outcome) -> None: ...
 
     def _after_steps(self, tau: Any) -> None: ...
 
-    def _step(self, outcome: Outcome, tau: float, batch: TensorDictBase) -> None: ...
+    def _step(self, outcome: Outcome, tau: float, batch: TensorDictBase) -> bool: ...
 
     def _report(self, outcome: Outcome, batch: TensorDictBase) -> None: ...
 
@@ -91,10 +101,11 @@ class TracedUpdate(Opaque):
         return [*self.update._roots(), *self.update.optimizers]
 
     def _eager(self, batch: TensorDictBase) -> Groups:
-        results = self.update._eager(batch)
+        results, has_stepped = self.update._eager(batch)
         for steps in self._inside:
             count_on_device(steps.optimizer)
-        return {"results": results}
+        # An optimiser makes its state in its first step, and a recording needs that.
+        return {"results": results} if has_stepped else {"results": results, TOO_EARLY: {}}
 
     def _recorded(self, batch: TensorDictBase) -> Groups:
         tau, *held = self._held
@@ -102,25 +113,25 @@ class TracedUpdate(Opaque):
         before, parameters = dict(batch.items(True, True)), self._parameters()
         with _borrowed(parameters) as kept:
 
-            def backward(objective: Tensor, **options: Any) -> None:
+            def claim(objective: Tensor) -> None:
                 for leaf in (leaf for leaf in leaves_of(objective) if leaf not in kept):
                     kept[leaf], leaf.grad = leaf.grad, None
-                objective.backward(**options)
 
-            outcome = self.update._differentiate(batch, limits, backward)
+            outcome = self.update._differentiate(batch, limits, claim)
             gradients = {p: p.grad for p in kept if p.grad is not None}
             if self._inside:
                 with torch.no_grad():
                     for steps in self._inside:
                         steps.step(gradients)
                 self.update._after_steps(tau)
-        tracer.recorder.gate(outcome.code != 0)
+        tracer.recorder.gate(outcome.halted)
+        self.update._adapt(outcome)
         joined, apart = join({p: gradients.pop(p) for p in dict.fromkeys(parameters) if p in gradients})
         idle = tuple(p for p in parameters if not any(p is q for each in joined for q in each.parameters))
         return {
             "results": outcome.results,
             "entries": {key: x for key, x in batch.items(True, True) if x is not before.get(key)},
-            "code": {_Notes(outcome.causes, idle): outcome.code},
+            "code": {_Notes(outcome.causes, idle, outcome.skipped is not None): outcome.code},
             "joined": joined,
             "apart": apart,
             "foreign": gradients,
@@ -164,7 +175,8 @@ class TracedUpdate(Opaque):
             p.grad = gradient if p.grad is None else p.grad.add_(gradient)
         if self._inside and code.is_cpu and not code.item():
             return groups["results"]
-        outcome = Outcome(groups["results"], code, notes.causes)
+        skipped = groups["results"]["skipped"] != 0 if notes.skips and not self._inside else None
+        outcome = Outcome(groups["results"], code, notes.causes, skipped)
         if self._inside:
             self.update._report(outcome, batch)
         else:
@@ -173,7 +185,7 @@ class TracedUpdate(Opaque):
 
 
 class _Notes:
-    """What a graph's caller needs to know of it: the flag's causes, and the parameters outside the joined gradient."""
+    """For a graph's caller: the flag's causes, the parameters outside the joined gradient, and whether it may skip."""
 
-    def __init__(self, causes: Sequence[str], idle: tuple[Tensor, ...]) -> None:
-        self.causes, self.idle = causes, idle
+    def __init__(self, causes: Sequence[str], idle: tuple[Tensor, ...], skips: bool) -> None:
+        self.causes, self.idle, self.skips = causes, idle, skips

@@ -1,6 +1,7 @@
 """What surrounds each loss's ``forward``: its modes, and the call with keyword tensors."""
 
 import functools
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from rlloss.plumbing.entries import MASK_KEYS
 from rlloss.plumbing.modes import training_modes
+from rlloss.plumbing.names import add_nearest_argument
 from rlloss.plumbing.torchrl_internals import LossBase
 
 if TYPE_CHECKING:
@@ -49,8 +51,19 @@ class LossMeta(_TorchRLMeta):
         if "forward" in namespace:
             cls.forward = _in_training_modes(namespace["forward"])
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        loss = super().__call__(*args, **kwargs)
-        # Only now do the estimators and parts that `keys` must reach exist.
-        loss.set_keys(**loss.__dict__.pop("_initial_keys", {}))
-        return loss
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        """That of ``__init__``, which ``__call__`` would hide from ``help`` and from notebooks."""
+        return inspect.Signature(list(inspect.signature(cls.__init__).parameters.values())[1:])
+
+    if not TYPE_CHECKING:  # An editor would show this signature for every loss.
+
+        def __call__(cls, *args, **kwargs):
+            try:
+                loss = super().__call__(*args, **kwargs)
+            except TypeError as error:
+                add_nearest_argument(error, cls.__init__)
+                raise
+            # Only now do the estimators and parts that `keys` must reach exist.
+            loss.set_keys(**loss.__dict__.pop("_initial_keys", {}))
+            return loss

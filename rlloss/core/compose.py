@@ -13,6 +13,7 @@ from rlloss.core.loss import Loss, Routes
 from rlloss.core.misuse import check_parts
 from rlloss.core.parts import Parts
 from rlloss.core.reduction import TD_ERROR, Reduction, Terms, is_objective, objectives, priority
+from rlloss.core.schedule import is_partial, is_resting
 from rlloss.plumbing.keys import Key, Keys, unique
 
 
@@ -68,7 +69,8 @@ class Compose(Loss):
         """The parts' entries under their names in this loss."""
         gathered = {}
         for part, entries in outputs.items():
-            count = len(objectives(entries))
+            # A part keeps the names that it has when all of it takes part.
+            count = len(objectives(self[part].out_keys if is_partial(self[part]) else entries))
             for name, entry in entries.items():
                 name = _objective_name(part, name, count) if is_objective(name) else f"{part}/{name}"
                 if name in gathered:
@@ -80,6 +82,8 @@ class Compose(Loss):
         outputs, errors = {}, []
         weights = self.weights
         for name, part in self.parts.items():
+            if is_resting(self, name):
+                continue
             terms: dict[str, Any] = dict(torchrl_parts.terms_of(part, ctx))
             if TD_ERROR in terms:
                 errors.append(terms.pop(TD_ERROR))

@@ -22,6 +22,7 @@ from rlloss.plumbing.entries import scratch
 from rlloss.plumbing.faults import Flag
 from rlloss.plumbing.keys import Key, Keys, Renamable, under_next, unique
 from rlloss.plumbing.modes import training_modes, using
+from rlloss.plumbing.names import suggesting
 from rlloss.plumbing.torchrl_internals import EstimatorBase
 
 
@@ -52,6 +53,12 @@ class Estimator(Renamable, Tunable, EstimatorBase):
     gamma: Tensor
     loss_mask_key: Key | None = "auto"
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            cls.__init__ = suggesting(cls.__init__)  # type: ignore[method-assign]
+
+    @suggesting
     def __init__(self, value: nn.Module | None, *, gamma: float = 0.99, keys: Keys | None = None) -> None:
         super().__init__(value_network=None if value is None else check_keyed("value", value))
         self.value: Any = value

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from rlloss import migrations
 from rlloss.batch.context import Context, context_for
+from rlloss.batch.pieces import piece_of
 from rlloss.batch.stored_outputs import detach_stored
 from rlloss.core import ddp
 from rlloss.core.broadcasts import checked_terms
 from rlloss.core.calling import LossMeta
+from rlloss.core.description import describe
 from rlloss.core.literal_keys import literal_keys
 from rlloss.core.reduction import TD_ERROR, Reduction, Terms, check_reduction, priority, reduce_term
 from rlloss.core.renaming import rename_below
@@ -24,11 +26,12 @@ from rlloss.networks.targets import follow
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
-from rlloss.plumbing.entries import new_batch, put
+from rlloss.plumbing.entries import new_batch, put, scratch
 from rlloss.plumbing.faults import Flag
 from rlloss.plumbing.freezing import keeping_statistics, walk
 from rlloss.plumbing.keys import Key, Keys, Renamable, accepted, unique
 from rlloss.plumbing.modes import training_modes
+from rlloss.plumbing.tables import Text
 from rlloss.plumbing.torchrl_internals import LossBase, drop_target_reminder
 
 Routes = Mapping[str, Sequence[nn.Module]]
@@ -145,6 +148,8 @@ class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
         ctx.reduction = check_reduction(self.reduction)
         detach_stored(ctx, self)
         let_noise_learn(self)
+        if (piece := piece_of(ctx)) is not None:
+            piece.as_read = scratch(ctx.batch)
         return ctx
 
     def priority_weight(self, ctx: Context) -> Tensor | None:
@@ -158,7 +163,10 @@ class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         with Flag(type(self).__name__) as flag:
             ctx = self.context(tensordict)
-            terms = dict(checked_terms(self, ctx))
+            terms = checked_terms(self, ctx)
+        return self._output(tensordict, ctx, dict(terms), flag)
+
+    def _output(self, tensordict: TensorDictBase, ctx: Context, terms: dict[str, Any], flag: Flag) -> TensorDict:
         ctx.forget()
         error: Any = terms.pop(TD_ERROR, None)
         weight = self.priority_weight(ctx)
@@ -200,11 +208,17 @@ class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
         """Move every target below this loss: ``target <- (1 - tau) * target + tau * source``, in one fused call.
 
         Weights and batch norm's statistics are averaged, and other buffers, such as a normaliser's, are copied.
+        A :class:`~rlloss.Target` with a ``tau`` or ``every`` of its own keeps to those.
         """
-        pairs = self._target_pairs()
-        if not pairs:
+        if not self._move_targets(tau):
             raise ValueError(f"{type(self).__name__} holds no Target, so update_targets has nothing to move.")
-        follow(pairs, tau)
+
+    def describe(self) -> Text:
+        """One screen on this loss: its parts, weights, coefficients and estimators, who trains what, and the keys.
+
+        Print it, or let a notebook show it as a table.
+        """
+        return describe(self)
 
     def make_value_estimator(self, value_type: Any = None, **settings: Any) -> Any:
         """As in TorchRL, for a loss with one estimator: set its ``gamma`` or ``lmbda``, or put another in its place."""

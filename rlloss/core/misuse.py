@@ -1,13 +1,17 @@
 """Set-ups that would run without an error, and not do what they say."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rlloss.core.action_values import has_members
 from rlloss.core.reduction import is_objective
+from rlloss.core.schedule import check_every
 from rlloss.networks.targets import Target
+from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.torchrl_internals import is_loss_module, learning_groups, networks_of
 
@@ -77,3 +81,22 @@ def check_served(loss: Any, parameters: Iterable[Tensor]) -> None:
             "loss.trained_parameters(), or update a Compose of only the parts that you mean. To hold a network still, "
             "call requires_grad_(False) on it."
         )
+
+
+def check_options(update: Any) -> None:
+    """Check the arguments of an ``Update`` that shape its step."""
+    check_every(update.loss, update.every)
+    check_count("micro_batches", update.micro_batches)
+    if update.autocast not in (None, torch.bfloat16, torch.float16):
+        raise ValueError(f"autocast must be None, torch.bfloat16 or torch.float16, not {update.autocast!r}.")
+    if update.nonfinite not in ("raise", "skip"):
+        raise ValueError(f"nonfinite must be 'raise' or 'skip', not {update.nonfinite!r}.")
+    for function in update.after_step:
+        try:
+            inspect.signature(function).bind()
+        except ValueError:  # A function in C has no signature to check.
+            continue
+        except TypeError:
+            raise TypeError(
+                f"after_step takes functions of no arguments, such as unit_rows(network), not {function!r}."
+            ) from None

@@ -10,6 +10,7 @@ from rlloss._torch import own_modules
 from rlloss.core.reduction import Masked
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.devices import device_of
+from rlloss.plumbing.names import nearest
 
 
 class _AnyNames(nn.Module):
@@ -50,7 +51,9 @@ class Weights(_AnyNames, Tunable):
 
     def _check(self, name: str) -> str:
         if name not in self._ranges:
-            raise KeyError(f"There is no part named {name!r}. The parts are {list(self._ranges)}.")
+            raise KeyError(
+                f"There is no part named {name!r}.{nearest(name, self._ranges)} The parts are {list(self._ranges)}."
+            )
         return name
 
     def __getitem__(self, name: str) -> float:

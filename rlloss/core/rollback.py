@@ -8,8 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from rlloss._torch import foreach_copy_, own_buffers, silence_capturable_warning, steps_plainly
+from rlloss._torch import (
+    TorchDispatchMode,
+    foreach_copy_,
+    own_buffers,
+    silence_capturable_warning,
+    steps_plainly,
+    version_of,
+)
 from rlloss.compiler.optimizers import STEP_RULES, count_on_device
+from rlloss.compiler.recorder import written_by
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
 from rlloss.plumbing.freezing import keeping_statistics, running_buffers, walk
@@ -44,6 +52,18 @@ class Statistics:
                 self._slots += [(state, name, x) for name, x in state.items() if type(x) in (Tensor, float, int)]
         tensors = [x for _, _, x in self._slots if isinstance(x, Tensor)]
         self._before = dict(zip(tensors, _copies(tensors), strict=True))
+        self._versions = {x: version_of(x) for x in tensors if not x.is_inference()}
+
+    def tensors(self) -> list[Tensor]:
+        return [x for slots, name, _ in self._slots if isinstance(x := slots.get(name), Tensor) and not x.is_meta]
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """As :meth:`restore`, without reading a value."""
+        self.put_back()
+        for x, version in self._versions.items():
+            if version_of(x) != version:
+                x.copy_(self._before[x])
 
     def put_back(self) -> None:
         """Undo each assignment."""
@@ -84,6 +104,30 @@ def can_gate(optimizer: optim.Optimizer) -> bool:
     is_known = type(optimizer) in STEP_RULES or type(optimizer) in _FROM_ZEROS
     on_gpu = all(p.is_cuda for group in optimizer.param_groups for p in group["params"])
     return is_known and on_gpu and steps_plainly(optimizer)
+
+
+class _Writes(TorchDispatchMode):
+    """Keeps a copy of each tensor before it is changed in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.before: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace_view not in func.tags:
+            self.before += [(x, x.clone()) for x in written_by(func, args, kwargs or {})]
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def gated_writes(refused: Tensor) -> Iterator[None]:
+    """A block whose changes in place, to any tensor on the device, that device undoes if the batch is ``refused``."""
+    with _Writes() as writes:
+        yield
+    with torch.no_grad():
+        for x, old in reversed(writes.before):
+            if x.device == refused.device:
+                x.copy_(torch.where(refused, old, x))
 
 
 def _state(optimizers: Iterable[optim.Optimizer]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from rlloss.core.estimator import Estimator
 from rlloss.core.parts import Weights
 from rlloss.plumbing.coefficients import Tunable
 from rlloss.plumbing.keys import Renamable
+from rlloss.plumbing.names import nearest
 from rlloss.plumbing.torchrl_internals import is_loss_module
 
 # The lambda that each of TorchRL's names stands for, and the estimators that the others name.
@@ -73,6 +74,10 @@ def hand_on(loss: Any, name: str, value: Any) -> bool:
     if holders or name in inspect.signature(built_in.__init__).parameters:  # type: ignore[misc]
         instead = " and ".join(holders.values()) or "a part's coefficient or loss.weights[PART], or build a new loss"
         raise AttributeError(f"Setting {name} on a {type(loss).__name__} would change nothing. Set {instead}.")
+    if built_in is type(loss) and isinstance(value, int | float):
+        known = [x for _, part in [("", loss), *_components(loss, "")] for x in vars(part).get("_ranges", ())]
+        if advice := nearest(name, known, 0.8):
+            raise AttributeError(f"A {type(loss).__name__} has no setting {name!r}.{advice}")
     return False
 
 

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rlloss.networks.targets import HALF, Copied, Pair, Target, pair_of, resume_average
+from rlloss.networks.targets import HALF, Copied, Pair, Target, follow, pair_of, resume_average
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.torchrl_internals import is_loss_module, target_pairs
 
@@ -48,15 +48,30 @@ def _averaged(every: list[Pair]) -> list[Pair]:
 class TargetUpdaters(nn.Module):
     """The base of ``Loss`` that finds its targets, and serves them to the updaters."""
 
-    def _target_pairs(self) -> list[Pair]:
-        """Each tensor of each target below this loss, with its source."""
-        pairs = []
+    def _targets(self) -> tuple[list[Pair], list[Target]]:
+        """Each tensor of the targets that keep the common pace, with its source; and the other targets."""
+        pairs, paced = [], []
         for module in walk(self, leaves=False):
-            if isinstance(module, Target):
+            if isinstance(module, Target) and module.has_own_pace:
+                paced.append(module)
+            elif isinstance(module, Target):
                 pairs += module.pairs()
             elif is_torchrls(module):
                 pairs += [pair_of(target, source) for target, source in target_pairs(module)]
-        return pairs
+        return pairs, paced
+
+    def _target_pairs(self) -> list[Pair]:
+        """Each tensor of each target that moves, with its source."""
+        pairs, paced = self._targets()
+        return pairs + [pair for target in paced if target.tau != 0 for pair in target.pairs()]
+
+    def _move_targets(self, tau: float | Tensor) -> bool:
+        """Returns whether there is any."""
+        pairs, paced = self._targets()
+        follow(pairs, tau)
+        for target in paced:
+            target._step(tau)
+        return bool(pairs or paced)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         yield from super().named_children()
@@ -69,7 +84,13 @@ class TargetUpdaters(nn.Module):
 
     @torch.no_grad()
     def _serve(self) -> _Served:
-        served, pairs = _served.setdefault(self, _Served()), _averaged(self._target_pairs())
+        common, paced = self._targets()
+        if any(target.tau != 0 for target in paced):
+            raise ValueError(
+                "TorchRL's updaters move all targets alike, and a Target here has its own tau or every. Use "
+                "loss.update_targets(tau) or rlloss.Update."
+            )
+        served, pairs = _served.setdefault(self, _Served()), _averaged(common)
         if len(pairs) != len(served.targets):
             if not served.is_asked_anew:
                 raise RuntimeError("A network behind a Target has gained or lost a layer. Build the updater anew.")

@@ -9,6 +9,7 @@ from rlloss.batch.successors import standard_next
 from rlloss.core.broadcasts import checked_terms
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import TD_ERROR, Terms
+from rlloss.functional.ranks import active_piece
 from rlloss.plumbing.entries import MASK, fetch, mask_keys_for, scratch
 from rlloss.plumbing.keys import under_next
 from rlloss.plumbing.torchrl_internals import silence_target_reminder
@@ -47,9 +48,11 @@ def terms(loss: Any, ctx: Context) -> dict[str, Tensor]:
     elif mask is not None:
         settings["loss_mask_key"] = "auto"
         batch.set(MASK, mask).pop("shifted_valid", None)
+    # TorchRL's means know nothing of the other micro-batches.
+    by_rows = ctx.reduction != "mean" or (not is_ours and active_piece() is not None)
     if hasattr(loss, "reduction"):
-        settings["reduction"] = "mean" if ctx.reduction == "mean" else "none"
-    if ctx.reduction != "mean":
+        settings["reduction"] = "none" if by_rows else "mean"
+    if by_rows:
         settings["use_prioritized_weights"] = False  # The rows come back unreduced, and are weighted with the rest.
     settings = {name: value for name, value in settings.items() if getattr(loss, name) != value}
     before = {name: getattr(loss, name) for name in settings}

@@ -1,10 +1,7 @@
 """One whole update: forward, backward, clipping, the optimisers' steps and the targets."""
 
-import math
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -13,19 +10,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlloss.compiler.update import Outcome, TracedUpdate
+from rlloss.core.backward import Backward
 from rlloss.core.clipping import clip_, norm_of
 from rlloss.core.fault_messages import NOT_FINITE, explain
 from rlloss.core.loss import Loss
-from rlloss.core.misuse import check_served
+from rlloss.core.loss_scale import LossScale
+from rlloss.core.many import update_on_each
+from rlloss.core.micro_batches import MicroBatches
+from rlloss.core.misuse import check_options, check_served
 from rlloss.core.reduction import total
-from rlloss.core.rollback import Statistics, can_gate, gated
-from rlloss.functional.ranks import average_gradients
-from rlloss.networks.targets import average_of, follow
+from rlloss.core.rollback import Statistics, can_gate, gated, gated_writes
+from rlloss.core.schedule import TARGETS, resting, resting_in
+from rlloss.core.verdict import finite_writes, is_about_nan, verdict
+from rlloss.functional.ranks import active_group, average_gradients
 from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.entries import new_batch, scratch
-from rlloss.plumbing.faults import BatchError, Flag, can_read, report
-
-_PASSED = torch.zeros((), dtype=torch.int32, device="cpu")
+from rlloss.plumbing.faults import BatchError, Flag, report
+from rlloss.plumbing.names import suggesting
 
 
 class Update:
@@ -40,13 +41,27 @@ class Update:
     Args:
         loss: Any :class:`~rlloss.Loss`.
         optimizer: Your optimiser, or a list of them. Their state stays in them.
-        tau: How far each call moves the loss's targets. ``None`` leaves them alone.
+        tau: How far each call moves the loss's targets. A target with a ``tau`` of its own uses that. ``None``
+            leaves them all alone.
         max_grad_norm: Clips each parameter group by its own norm, which becomes the metric ``gradient_norm/NAME``. The
             name is the group's ``"name"``, or its position; a single unnamed group gives ``gradient_norm``. A
             dictionary gives each name its own limit, and ``math.inf`` only measures.
         compile: Trace the whole update into one graph for each shape of batch, and compile it. ``"replay"`` runs the
             traced operators without compiling them. What cannot be traced is an error that names the line.
         cudagraphs: Capture the traced update as a CUDA graph.
+        every: With ``{"actor": 2, "targets": 2}``, that part and the targets take part in calls 1, 3, 5 and so on. In
+            between, the part is not computed and has no metrics, and the parameters that only it trains keep still.
+            A part of an inner composition is ``"sac.actor"``.
+        after_step: Functions of no arguments, such as :func:`~rlloss.optim.unit_rows`. They run without gradients,
+            after the optimisers and before the targets.
+        micro_batches: Splits the batch's first dimension into so many pieces, and gives the whole batch's gradient.
+            A loss whose rows affect each other is refused.
+        autocast: The dtype of the forward pass. With ``torch.float16`` the gradients are scaled, and a step that
+            overflows is skipped.
+        nonfinite: ``"skip"`` passes over a step that is not finite. The metric ``skipped`` is then 1, and otherwise 0.
+
+    Attributes:
+        calls: How many batches it has taken, without those that it refused.
 
     >>> from torchrl.modules import ValueOperator
     >>> from rlloss import ValueLoss
@@ -57,6 +72,7 @@ class Update:
     True
     """
 
+    @suggesting
     def __init__(
         self,
         loss: Loss,
@@ -65,6 +81,11 @@ class Update:
         max_grad_norm: float | Mapping[str, float] | None = None,
         compile: bool | Literal["replay"] = False,
         cudagraphs: bool = False,
+        every: Mapping[str, int] | None = None,
+        after_step: Sequence[Callable[[], Any]] = (),
+        micro_batches: int = 1,
+        autocast: torch.dtype | None = None,
+        nonfinite: Literal["raise", "skip"] = "raise",
     ) -> None:
         if not isinstance(loss, Loss):
             raise TypeError(
@@ -76,7 +97,12 @@ class Update:
         if compile not in (True, False, "replay"):
             raise ValueError(f"compile must be True, False or 'replay', not {compile!r}.")
         self.loss, self.tau, self.max_grad_norm = loss, tau, max_grad_norm
+        self.every, self.after_step = every or {}, [after_step] if callable(after_step) else list(after_step)
+        self.micro_batches, self.autocast, self.nonfinite = micro_batches, autocast, nonfinite
+        self.calls, self._loss_scale, self._in_pieces = 0, LossScale(), MicroBatches()
+        self._checked: Any = None
         self._settings()
+        self._structure()
         check_served(loss, (p for each in self.optimizers for group in each.param_groups for p in group["params"]))
         traces = compile or cudagraphs
         self._traced = TracedUpdate(self, compile=compile is True, cudagraphs=cudagraphs) if traces else None
@@ -101,26 +127,45 @@ class Update:
 
     def _structure(self) -> Any:
         """The settings that decide which operators a call runs."""
-        return self.tau is None
+        options = (*self.after_step, self.micro_batches, self.autocast, self.nonfinite)
+        if (self.every, self.loss, options) != self._checked:
+            check_options(self)
+            self._checked = dict(self.every), self.loss, options
+        return self.tau is None, resting_in(self.every, self.calls), *options
 
     def _roots(self) -> list[Any]:
-        return [self.loss]
+        return [self.loss, *self.after_step]
+
+    def _forward(self) -> AbstractContextManager:
+        if self.autocast is None:
+            return nullcontext()
+        # A cached cast that was made without gradients would serve a later pass that needs them.
+        device = self.optimizers[0].param_groups[0]["params"][0].device
+        return torch.autocast(device.type, self.autocast, cache_enabled=False)
+
+    def _resting(self) -> AbstractContextManager:
+        return resting(self.loss, resting_in(self.every, self.calls)) if self.every else nullcontext()
 
     def _differentiate(
-        self, batch: TensorDictBase, limits: Sequence[Any], backward: Callable[..., None] = Tensor.backward
+        self, batch: TensorDictBase, limits: Sequence[Any], claim: Callable[[Tensor], None] | None = None
     ) -> Outcome:
         """Give each parameter its averaged and clipped gradient."""
         groups = self._groups()
         parameters = [p for group in groups.values() for p in group]
         for parameter in parameters:
             parameter.grad = None
-        with Flag("Update") as flag, torch.enable_grad():
-            output = dict(self.loss(batch).items())
-            objective = total(output)
-            if objective.ndim:
-                raise ValueError("An update needs one number to minimise, and the loss has reduction='none'.")
-            if objective.requires_grad:
-                backward(objective)
+        scale = self._loss_scale.on(parameters[0].device) if self.autocast is torch.float16 else None
+        skips = self.nonfinite == "skip"
+        backward = Backward(parameters, claim, scale, rescaled=self.micro_batches > 1)
+        with Flag("Update") as flag, torch.enable_grad(), self._resting(), finite_writes(batch, skips):
+            if self.micro_batches > 1:
+                output = self._in_pieces(self.loss, batch, self.micro_batches, self._forward, backward)
+                objective = total(output)
+            else:
+                with self._forward():
+                    output = dict(self.loss(batch).items())
+                backward.add(objective := total(output))
+        backward.finish()
         gradients = [p.grad for p in parameters if p.grad is not None]
         if not gradients:
             raise ValueError(f"{type(self.loss).__name__} reaches none of the optimiser's parameters.")
@@ -131,51 +176,95 @@ class Update:
             if gradients := [p.grad for p in group if p.grad is not None]:
                 norm = clip_(gradients, limit)
                 results["gradient_norm" if list(groups) == ["0"] else f"gradient_norm/{name}"], size = norm, size + norm
-        if can_read(size):  # All other checks have raised by themselves.
-            return Outcome(results, _PASSED if math.isfinite(size) else _PASSED + 1, [NOT_FINITE])
-        flag.checks.append((~size.isfinite(), NOT_FINITE))
-        return Outcome(results, flag.code(size.device), flag.causes)
+        return verdict(results, flag, objective, size, skips=skips, scale=scale)
+
+    def _adapt(self, outcome: Outcome) -> None:
+        """What a call changes even if it takes no step."""
+        if outcome.overflowed is not None:
+            self._loss_scale.adapt(outcome.overflowed & (outcome.code == 0), ~outcome.halted)
 
     def _after_steps(self, tau: Any) -> None:
-        if self.tau is not None:
-            follow(self.loss._target_pairs(), tau)
+        with torch.no_grad():
+            for function in self.after_step:
+                function()
+        if self.tau is not None and TARGETS not in resting_in(self.every, self.calls):
+            self.loss._move_targets(tau)
 
-    def _step(self, outcome: Outcome, tau: float, batch: TensorDictBase) -> None:
-        """Step the optimisers and move the targets, unless the batch is refused. That is reported."""
-        gate: Any = nullcontext()
+    def _step(self, outcome: Outcome, tau: float, batch: TensorDictBase) -> bool:
+        """Step the optimisers and move the targets. A refusal is reported. Returns false if it is known to skip."""
         if outcome.code.is_cpu or not all(map(can_gate, self.optimizers)):
             self._report(outcome._replace(code=outcome.code.cpu()), batch)
-        else:
-            self._report(outcome, batch)
-            targets = [x for target, _ in self.loss._target_pairs() for x in (target, average_of(target))]
-            gate = gated(outcome.code != 0, self.optimizers, targets)
-        with gate:
+            if outcome.skipped is not None and outcome.skipped.item():
+                return False
             for optimizer in self.optimizers:
                 optimizer.step()
             self._after_steps(tau)
+            return True
+        self._report(outcome, batch)
+        # A function may also assign to a parameter's data, which is no change in place.
+        with gated(outcome.halted, self.optimizers, list(self.loss.parameters()) if self.after_step else []):
+            for optimizer in self.optimizers:
+                optimizer.step()
+            with gated_writes(outcome.halted):
+                self._after_steps(tau)
+        return True
 
     def _report(self, outcome: Outcome, batch: TensorDictBase) -> None:
-        batch = batch if outcome.code.is_cpu else scratch(batch)
-        report(outcome.code, "Update", outcome.causes, partial(explain, self.loss, batch, outcome.causes))
+        is_late = not outcome.code.is_cpu
+        batch = scratch(batch) if is_late else batch
 
-    def _eager(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        def wording(code: int) -> str:
+            self.calls -= is_late
+            return explain(self.loss, batch, outcome.causes, code)
+
+        report(outcome.code, "Update", outcome.causes, wording)
+
+    def _eager(self, batch: TensorDictBase) -> tuple[dict[str, Tensor], bool]:
+        """The results, and whether the optimisers have been called."""
         tau, *limits = self._settings()
+        self._structure()
         statistics = Statistics(self.loss)
         try:
             outcome = self._differentiate(batch, limits)
         except Exception as error:
             statistics.restore()
-            if not isinstance(error, BatchError) and re.search(r"\bnan\b", str(error), re.IGNORECASE):
+            if is_about_nan(error) and self.nonfinite == "skip" and active_group() is None:
+                return {"skipped": torch.ones(())}, False
+            if is_about_nan(error) and not isinstance(error, BatchError):
                 raise BatchError(explain(self.loss, batch, [NOT_FINITE], 1)) from error
             raise
         if not outcome.code.is_cpu:
-            statistics.gate(outcome.code != 0)
-        elif outcome.code:
+            statistics.gate(outcome.halted)
+        elif outcome.code or outcome.skipped:
             statistics.restore()
-        self._step(outcome, tau, batch)
+        self._adapt(outcome)
+        has_stepped = self._step(outcome, tau, batch)
         torch.clear_autocast_cache()  # It would go on serving the old weights.
-        return outcome.results
+        return outcome.results, has_stepped
+
+    def _call(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        is_eager = self._traced is None or not isinstance(batch, TensorDictBase)
+        results = self._eager(batch)[0] if is_eager else self._traced(batch)  # type: ignore[misc]
+        self.calls += 1
+        return results
 
     def __call__(self, batch: TensorDictBase) -> TensorDict:
-        is_eager = self._traced is None or not isinstance(batch, TensorDictBase)
-        return new_batch(self._eager(batch) if is_eager else self._traced(batch), torch.Size())  # type: ignore[misc]
+        return new_batch(self._call(batch), torch.Size())
+
+    def many(self, batches: TensorDictBase | Sequence[TensorDictBase]) -> TensorDict:
+        """One update for each of ``batches``, ``[K, *batch]`` or a list, as K calls would make.
+
+        Returns the mean of each metric, over the calls that give it and are not skipped. ``td_error`` reaches
+        ``batches``.
+        """
+        return new_batch(update_on_each(self._call, batches), torch.Size())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The count of calls and float16's scale. Save it beside the loss's and the optimisers' own."""
+        return {"calls": self.calls, **(self._loss_scale.state_dict() if self.autocast is torch.float16 else {})}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a :meth:`state_dict`."""
+        self.calls = int(state["calls"])
+        if "scale" in state:
+            self._loss_scale.load_state_dict(dict(state))

@@ -1,8 +1,9 @@
-"""Reductions over the processes of a data-parallel run."""
+"""Reductions over a batch that is spread over the processes of a data-parallel run, or over micro-batches."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from rlloss.functional.shapes import widen
 class _Thread(threading.local):
     group: "dist.ProcessGroup | None" = None
     is_alone = False
+    piece: Any = None
 
 
 _thread = _Thread()
@@ -45,9 +47,29 @@ def alone() -> Iterator[None]:
     """A block in which this rank exchanges nothing."""
     outer, _thread.is_alone = _thread.is_alone, True
     try:
-        yield
+        with as_piece(None):
+            yield
     finally:
         _thread.is_alone = outer
+
+
+@contextmanager
+def as_piece(piece: Any) -> Iterator[None]:
+    """A block for the call on one micro-batch, in which ``piece`` answers for the reductions over the whole batch."""
+    outer, _thread.piece = _thread.piece, piece
+    try:
+        yield
+    finally:
+        _thread.piece = outer
+
+
+def active_piece() -> Any:
+    return _thread.piece
+
+
+def is_joint() -> bool:
+    """Whether the rows at hand are only a share of the batch."""
+    return _thread.piece is not None or active_group() is not None
 
 
 def active_group() -> "dist.ProcessGroup | None":
@@ -81,6 +103,8 @@ _traced_reduce.register_fake(lambda x, op, after: x.new_empty(x.shape))
 
 def reduce_ranks(x: Tensor, op: str = "sum") -> Tensor:
     """The ``"sum"``, ``"min"`` or ``"max"`` of ``x`` over the ranks, detached; ``x`` itself in a single process."""
+    if _thread.piece is not None:
+        return _thread.piece.reduce(x, op)
     if active_group() is None:
         return x
     if torch.compiler.is_compiling() or (recorder := tracer.recorder) is None:
@@ -91,9 +115,10 @@ def reduce_ranks(x: Tensor, op: str = "sum") -> Tensor:
 
 def joint_sum(x: Tensor) -> Tensor:
     """The sum of ``x`` over the ranks, with the gradient that is right once the ranks' gradients are averaged."""
-    if active_group() is None:
+    if not is_joint():
         return x
-    return reduce_ranks(x) + (x - x.detach()) * rank_count()
+    own = x if _thread.piece is None else _thread.piece.summand(x)
+    return reduce_ranks(x) + (own - own.detach()) * rank_count()
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:

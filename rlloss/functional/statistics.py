@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from rlloss.functional.ranks import active_group, joint_sum, reduce_ranks
+from rlloss.functional.ranks import is_joint, joint_sum, reduce_ranks
 from rlloss.functional.shapes import pad_right, widen
 
 
@@ -36,7 +36,7 @@ def masked_mean(x: Tensor, mask: Tensor | None = None, weight: Tensor | None = N
         weight = select(pad_right(weight.to(x.dtype), x.ndim).expand_as(x), mask)
         total = reduce_ranks(weight.sum())
         return joint_sum((select(x, mask) * weight).sum()) / torch.where(total == 0, 1.0, total)
-    if mask is None and active_group() is None:
+    if mask is None and not is_joint():
         return x.mean()
     return joint_sum(select(x, mask).sum()) / count(x, mask).clamp_min(1)
 
@@ -70,7 +70,7 @@ def standardize(x: Tensor, mask: Tensor | None = None) -> Tensor:
     >>> standardize(torch.tensor([1.0, 2.0, 3.0]))
     tensor([-1.,  0.,  1.])
     """
-    if mask is None and x.numel() > 1 and active_group() is None:
+    if mask is None and x.numel() > 1 and not is_joint():
         std, mean = torch.std_mean(widen(x))
         return (x - mean) / (std + 1e-8)
     centered, variance, n = _centered(x, mask)

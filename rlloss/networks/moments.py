@@ -10,7 +10,9 @@ from rlloss.functional.ranks import reduce_ranks
 from rlloss.functional.shapes import widen
 from rlloss.functional.statistics import select
 from rlloss.plumbing.coefficients import Tunable
-from rlloss.plumbing.faults import refuse_if
+from rlloss.plumbing.faults import NotFinite, refuse_if
+
+_SPOILT = NotFinite("RunningMoments got NaN or infinity, which would stay in its statistics. Mask those rows.")
 
 
 class RunningMoments(Tunable):
@@ -57,7 +59,7 @@ class RunningMoments(Tunable):
         mean = reduce_ranks(select(rows, mask).sum(0)) / added.clamp_min(1)
         squares = reduce_ranks(select(rows - mean, mask).square().sum(0))
         spoilt = ~(mean + squares).isfinite().all()
-        refuse_if(spoilt, "RunningMoments got NaN or infinity, which would stay in its statistics. Mask those rows.")
+        refuse_if(spoilt, _SPOILT)
         total, shift = self.count + added, mean - self.mean
         variance = (self.count * self.var + squares + shift.square() * self.count * added / total) / total
         for old, new in ((self.var, variance), (self.mean, self.mean + shift * added / total), (self.count, total)):

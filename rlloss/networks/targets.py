@@ -11,8 +11,11 @@ from torchrl.modules import BatchRenorm1d
 
 from rlloss._torch import foreach_lerp_, own_buffers, own_modules, own_parameters, tracing
 from rlloss.plumbing.calls import call
-from rlloss.plumbing.coefficients import check_range
+from rlloss.plumbing.coefficients import check_count, check_range
+from rlloss.plumbing.devices import device_of
+from rlloss.plumbing.faults import can_read
 from rlloss.plumbing.keys import Key
+from rlloss.plumbing.names import suggesting
 
 HALF = (torch.float16, torch.bfloat16)
 # For a target in half precision, the float32 average that it is rounded from: a small step would round to nothing.
@@ -83,6 +86,12 @@ class Target(TensorDictModuleBase):
     Call it like the source. ``loss.update_targets(tau)`` moves every target below a loss: weights and batch norm's
     statistics are averaged, and other buffers, such as a normaliser's, are copied. So is a layer of a new shape.
 
+    Args:
+        module: The source.
+        tau: How far this target moves, in place of the ``tau`` of ``update_targets`` or ``Update``. With 0 it is a
+            fixed reference, and with 1 a hard copy.
+        every: It moves on the first of so many such steps. The count is in the state dict.
+
     >>> layer = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.zeros_(layer.weight)
     >>> target = Target(layer)
@@ -93,8 +102,11 @@ class Target(TensorDictModuleBase):
     """
 
     source: nn.Module
+    tau: float | None = None
+    _every = 1
 
-    def __init__(self, module: nn.Module) -> None:
+    @suggesting
+    def __init__(self, module: nn.Module, tau: float | None = None, every: int = 1) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             hint = " Join several critics with rlloss.Ensemble." if isinstance(module, list | tuple) else ""
@@ -102,7 +114,18 @@ class Target(TensorDictModuleBase):
         self.module = _copy_of(module)
         # Not a submodule: the source belongs to whoever trains it.
         self.__dict__["source"] = module
+        self.tau, self._every = None if tau is None else check_range("tau", tau, 0, 1), check_count("every", every)
+        if every > 1:
+            self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device_of(module)))
         self.eval()
+
+    @property
+    def every(self) -> int:
+        return self._every
+
+    @property
+    def has_own_pace(self) -> bool:
+        return self.tau is not None or self._every > 1
 
     @property
     def in_keys(self) -> list[Key]:
@@ -135,6 +158,25 @@ class Target(TensorDictModuleBase):
     def update(self, tau: float) -> None:
         """``target <- (1 - tau) * target + tau * source``."""
         follow(self.pairs(), tau)
+
+    def _step(self, tau: float | Tensor) -> None:
+        """One step of a loss's targets, at this one's pace."""
+        tau = tau if self.tau is None else check_range("tau", self.tau, 0, 1)
+        if self.tau == 0:
+            return
+        if self._every == 1:
+            return follow(self.pairs(), tau)
+        steps = own_buffers(self)["steps"]
+        is_due = steps % self._every == 0
+        steps.add_(1)
+        if can_read(is_due):
+            return follow(self.pairs() if is_due else [], tau)
+        pairs = self.pairs()
+        moving = list({id(x): x for target, _ in pairs for x in (target, average_of(target))}.values())
+        before = [x.clone() for x in moving]
+        follow(pairs, tau)
+        for x, old in zip(moving, before, strict=True):
+            x.copy_(torch.where(is_due.to(x.device), x, old))
 
 
 def average_of(target: Tensor) -> Tensor:

@@ -15,6 +15,15 @@ def _with_generator(func: Any) -> Any:
     return next((each for each in overloads if {argument.name for argument in each._schema.arguments} == names), None)
 
 
+def is_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention and recurrent kernels are tagged as random even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    given = {each.name: each.default_value for each in func._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    return given.get("dropout_p", given.get("dropout", 1)) != 0
+
+
 class PrivateDraws(TorchDispatchMode):
     """A block whose draws are those that followed the moment at which this object was built, each time it is opened."""
 
@@ -25,7 +34,7 @@ class PrivateDraws(TorchDispatchMode):
 
     def have_begun(self) -> bool:
         """Whether anything has been drawn since that moment."""
-        return not all(torch.equal(state, _state(device)) for device, state in self._start.items())
+        return not all(torch.equal(state, state_of(device)) for device, state in self._start.items())
 
     def __enter__(self) -> Any:
         self._states = dict(self._start)
@@ -46,18 +55,18 @@ class PrivateDraws(TorchDispatchMode):
             out = overload(*args, **kwargs | {"generator": generator})
             self._states[device] = generator.get_state()
             return out
-        outer = _state(device)
-        _set_state(device, self._states[device])
+        outer = state_of(device)
+        set_state(device, self._states[device])
         try:
             return func(*args, **kwargs)
         finally:
-            self._states[device] = _state(device)
-            _set_state(device, outer)
+            self._states[device] = state_of(device)
+            set_state(device, outer)
 
 
-def _state(device: torch.device) -> Tensor:
+def state_of(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
 
 
-def _set_state(device: torch.device, state: Tensor) -> None:
+def set_state(device: torch.device, state: Tensor) -> None:
     torch.set_rng_state(state) if device.type == "cpu" else torch.cuda.set_rng_state(state, device)

@@ -113,3 +113,13 @@ def split_rows(td: TensorDictBase, size: int) -> list[TensorDict]:
     pieces = {name: x.split(size) if isinstance(x, Tensor) else split_rows(x, size) for name, x in td.items()}
     shapes = [torch.Size([min(size, len(td) - start), *td.shape[1:]]) for start in range(0, len(td), size)]
     return [new_batch({name: x[i] for name, x in pieces.items()}, shape, td.device) for i, shape in enumerate(shapes)]
+
+
+def unstack(td: TensorDictBase) -> list[TensorDict]:
+    """``td.unbind(0)`` as plain, unlocked TensorDicts, several times as fast."""
+    is_nested = lambda x: is_tensor_collection(x) and not is_non_tensor(x)  # noqa: E731
+    pieces = {name: unstack(x) if is_nested(x) else x.unbind(0) for name, x in td.items()}
+    shape, names = td.shape[1:], dim_names(td)[1:]
+    names = names if any(names) else None  # type: ignore[assignment]
+    entries = [{name: x[i] for name, x in pieces.items()} for i in range(len(td))]
+    return [TensorDict._new_unsafe(each, shape, td.device, names=names, nested=False) for each in entries]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rlloss._torch import tracing, under_transform, under_vmap
-from rlloss.functional.ranks import active_group, alone, reduce_ranks
+from rlloss.functional.ranks import active_group, alone, is_joint, reduce_ranks
 from rlloss.plumbing.devices import capturing
 
 #: From a flag's code to its message.
@@ -28,6 +28,13 @@ RANKS_LAG = 2
 
 class BatchError(ValueError):
     """A batch would give a wrong number. The message names the cause and the way out."""
+
+    #: The words of the check that failed, if it raised at once.
+    cause: str | None = None
+
+
+class NotFinite(str):
+    """A cause that ``Update(nonfinite="skip")`` passes over."""
 
 
 class _Report(NamedTuple):
@@ -52,8 +59,8 @@ _captured_codes: dict[torch.device, Tensor] = {}
 
 
 def can_read(x: Tensor) -> bool:
-    """Whether Python may branch on ``x``: that waits for no device, stays in no graph, and parts no ranks."""
-    return not tracing() and type(x) is Tensor and x.is_cpu and active_group() is None and not under_transform()
+    """Whether Python may branch on ``x``: that waits for no device, stays in no graph, and holds for all rows."""
+    return not tracing() and type(x) is Tensor and x.is_cpu and not is_joint() and not under_transform()
 
 
 def locate(bad: Tensor) -> str:
@@ -70,7 +77,9 @@ def refuse_if(bad: Tensor, cause: str) -> None:
     """Refuse the call in progress if any of ``bad`` is true: one flag for the batch, or one for each row."""
     if _thread.at_once or can_read(bad):
         if bad.any():
-            raise BatchError(_worded(bad, cause))
+            error = BatchError(_worded(bad, cause))
+            error.cause = cause
+            raise error
     elif _thread.flag is not None:
         _thread.flag.checks.append((bad, cause))
     else:

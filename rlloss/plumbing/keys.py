@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 from tensordict import TensorDictBase, unravel_key
 
 from rlloss.plumbing.coefficients import check_not_captured
+from rlloss.plumbing.names import nearest
 
 Key: TypeAlias = str | tuple[str, ...]
 Keys: TypeAlias = Mapping[str, Any]
@@ -59,7 +60,8 @@ def accepted(module: object) -> list[str]:
 def check_accepted(owner: str, names: Iterable[str], known: Iterable[str]) -> None:
     unknown = sorted(set(names) - set(known))
     if unknown:
-        raise ValueError(f"{owner} has no key named {unknown[0]!r}. It accepts {sorted(set(known))}.")
+        name, known = unknown[0], sorted(set(known))
+        raise ValueError(f"{owner} has no key named {name!r}.{nearest(name, known)} It accepts {known}.")
 
 
 def _extended(inherited: Any, own: type) -> type:

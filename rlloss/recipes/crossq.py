@@ -75,14 +75,14 @@ def train(config: Config) -> dict[str, Any]:
         actor_optimizer = run.adam(groups, config.lr, betas=(0.5, 0.999))
         buffer = make_buffer(run, config)
         run.track(loss=loss, actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer)
-        update_all = run.update(loss, [actor_optimizer, critic_optimizer], tau=None, max_grad_norm=math.inf)
-        update_critics = run.update(rlloss.Compose({"qvalue": loss["qvalue"]}), critic_optimizer, tau=None)
+        every = dict.fromkeys(["actor", "alpha"], config.policy_delay)
+        update = run.update(loss, [actor_optimizer, critic_optimizer], tau=None, max_grad_norm=math.inf, every=every)
 
         for rollout in run.collect(env, actor, config.steps, random_frames=config.warmup_frames):
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             updates = due_updates(run, config)
-            for number, batch in zip(updates, draw_batches(buffer, len(updates)), strict=True):
-                (update_critics if number % config.policy_delay else update_all)(batch)
+            for batch in draw_batches(buffer, len(updates)):
+                update(batch)
             if updates and run.logging:
                 run.record(loss.diagnostics(batch))
         return run.finish(actor)

@@ -50,8 +50,8 @@ def make_updates(run: Run, config: Config, loss: rlloss.DreamerV3Loss, optimizer
 
     def update(terms: rlloss.Loss, *names: str) -> Any:
         limits = {name: getattr(config, f"{name}_clip") for name in names}
-        tau = config.tau if config.slow_every == 1 and "critic" in names else None
-        return run.update(terms, [optimizers[name] for name in names], tau=tau, max_grad_norm=limits)
+        tau, every = config.tau if "critic" in names else None, {"targets": config.slow_every}
+        return run.update(terms, [optimizers[name] for name in names], tau=tau, max_grad_norm=limits, every=every)
 
     if config.model_first:
         return [update(loss.model_terms(), "model"), update(loss.dream_terms(), "actor", "critic")]
@@ -126,12 +126,10 @@ def train(config: Config) -> dict[str, Any]:
             updates = config.update_numbers(run.frames // run.processes.count)
             if updates:
                 model.max_starts = max(model.max_starts, most_starts(run, buffer, config.length))
-            for number in updates:
+            for _ in updates:
                 batch = windows()
                 for update in stages:
                     update(batch)
-                if config.slow_every > 1 and number % config.slow_every == 0:
-                    loss.update_targets(config.tau)
                 if config.carry:
                     buffer.storage[:]["belief"][batch["index"].unbind(-1)] = batch["fresh_belief"]
             if updates and run.logging:

@@ -63,8 +63,10 @@ def train(config: Config) -> dict[str, Any]:
         buffer = make_buffer(run, config)
         run.track(loss=loss, actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer)
         run.watch(actor)
-        update_all = run.update(loss, [actor_optimizer, critic_optimizer], tau=config.tau, max_grad_norm=math.inf)
-        update_critics = run.update(rlloss.Compose({"qvalue": loss["qvalue"]}), critic_optimizer, tau=None)
+        every = dict.fromkeys(["actor", "targets"], config.policy_delay)
+        update = run.update(
+            loss, [actor_optimizer, critic_optimizer], tau=config.tau, max_grad_norm=math.inf, every=every
+        )
 
         def add_noise(action: Tensor) -> Tensor:
             noise = torch.randn_like(action) * config.exploration_noise * (spec.high - spec.low) / 2
@@ -74,8 +76,8 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, explorer, config.steps, random_frames=config.warmup_frames):
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             updates = due_updates(run, config)
-            for number, batch in zip(updates, draw_batches(buffer, len(updates)), strict=True):
-                (update_critics if number % config.policy_delay else update_all)(batch)
+            for batch in draw_batches(buffer, len(updates)):
+                update(batch)
             if updates and run.logging:
                 run.record(loss.diagnostics(batch))
         return run.finish(actor)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from rlloss.batch.context import Context
+from rlloss.batch.pieces import from_whole, is_as_stored
 from rlloss.core.action_values import by_member, has_members, member_values
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
@@ -140,11 +141,17 @@ class AdvantageLoss(Loss):
         advantage = as_dtype(ctx.column(key), like.dtype)
         if advantage.numel() < like.numel():
             self._check_agents(ctx)
-        if self.normalize_advantage == "agent":
-            advantage = standardize_each(advantage, ctx.mask_for(advantage), len(ctx.shape))
+        if self.normalize_advantage and is_as_stored(ctx, key):  # Saves a micro-batch several passes.
+            advantage = from_whole(ctx, self._standardized, like.dtype)
         elif self.normalize_advantage:
-            advantage = standardize(advantage, ctx.mask_for(advantage))
+            advantage = self._standardized(ctx, like.dtype)
         return stop_gradient(ctx.as_column(key, advantage, like))
+
+    def _standardized(self, ctx: Context, dtype: torch.dtype) -> Tensor:
+        advantage = as_dtype(ctx.column(self.tensor_keys.advantage), dtype)
+        if self.normalize_advantage == "agent":
+            return standardize_each(advantage, ctx.mask_for(advantage), len(ctx.shape))
+        return standardize(advantage, ctx.mask_for(advantage))
 
     def _check_agents(self, ctx: Context) -> None:
         """Several choices beside one advantage are a team only if the actor has an observation for each."""

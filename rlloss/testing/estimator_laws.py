@@ -10,13 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlloss.functional.shapes import as_flag, pad_right
+from rlloss.plumbing.constant_draws import ConstantDraws
 from rlloss.plumbing.entries import fetch, map_leaves
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, under_next
 from rlloss.testing.edits import editing, shake, value_keys, writers
 from rlloss.testing.keys import keys_by_name, mask_keys
 from rlloss.testing.probe import Probe, blaming, cloned, failure
-from rlloss.testing.watchers import ConstantDraws
 
 LENGTH, MIDDLE, LAST = 6, 2, 5
 GAMMA = 0.6

@@ -11,13 +11,13 @@ from rlloss.core.loss import Loss
 from rlloss.core.reduction import Masked
 from rlloss.functional.shapes import as_flag, pad_right
 from rlloss.functional.statistics import both, count
+from rlloss.plumbing.constant_draws import ConstantDraws
 from rlloss.plumbing.entries import fetch, scratch
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, under_next
 from rlloss.testing.keys import keys_by_name, mask_keys
 from rlloss.testing.probe import Probe, Result, blaming, cloned, failure, mismatch, require_same
 from rlloss.testing.routes import check_finite
-from rlloss.testing.watchers import ConstantDraws
 
 
 def time_dim(batch: TensorDictBase) -> int:

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.data import ReplayBuffer
 
+from rlloss.core.update import Update
 from rlloss.migrations import optimizer_state
 from rlloss.plumbing.torchrl_internals import write_position
 from rlloss.training import files
@@ -73,6 +74,28 @@ def restore(component: Any, state: Any) -> None:
         component.load_state_dict(state)
     else:
         component.load_state_dict(state)
+
+
+class Updates(dict[str, Update]):
+    """A run's updates, which go on from their stored state whether they are built before it is read or after."""
+
+    _stored: Mapping[str, Any] = {}
+    _calls = 0
+
+    def add(self, prefix: str, update: Update) -> str:
+        name = f"{prefix}#{sum(name.rpartition('#')[0] == prefix for name in self)}"
+        self[name] = update
+        update.load_state_dict(self._stored.get(name, {"calls": self._calls}))
+        return name
+
+    def resume(self, stored: Mapping[str, Any] | None, calls: int) -> None:
+        """``calls`` is each one's count if the checkpoint holds none."""
+        self._stored, self._calls = stored or {}, calls if stored is None else 0
+        for name, update in self.items():
+            update.load_state_dict(self._stored.get(name, {"calls": self._calls}))
+
+    def states(self) -> dict[str, Any]:
+        return {**self._stored, **{name: update.state_dict() for name, update in self.items()}}
 
 
 class Checkpoint:

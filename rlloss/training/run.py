@@ -22,11 +22,12 @@ from rlloss.compiler.policy import CompiledPolicy
 from rlloss.core.loss import Loss
 from rlloss.core.update import Update
 from rlloss.functional import across_ranks
+from rlloss.migrations import updates_made
 from rlloss.plots import plot_learning_curves
 from rlloss.plumbing.faults import BatchError
 from rlloss.training import files
 from rlloss.training.callbacks import load_callback
-from rlloss.training.checkpoints import Checkpoint
+from rlloss.training.checkpoints import Checkpoint, Updates
 from rlloss.training.collecting import EpisodeNumbers, make_collector
 from rlloss.training.config import RunConfig, RunError
 from rlloss.training.envs.factory import EnvSettings
@@ -66,6 +67,7 @@ class Run:
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
         self._metrics, self._exits, self._trained = Metrics(), ExitStack(), set[Tensor]()
         self._applied: list[str] = []
+        self._updates = Updates()
         self._started = self._saved = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -93,6 +95,7 @@ class Run:
             torch.set_num_threads(config.threads)
             exits.enter_context(across_ranks())
             exits.callback(self._metrics.close)
+            exits.callback(self._updates.clear)  # NCCL cannot close a group while a graph that uses it is alive.
             torch.manual_seed(config.seed)
             self._exits = exits.pop_all()
         return self
@@ -166,15 +169,14 @@ class Run:
     def update(self, loss: Loss, optimizer: Any, **options: Any) -> Callable[[TensorDictBase], TensorDictBase]:
         """An :class:`~rlloss.Update` that follows ``--compile`` and ``--cudagraphs``, and records its metrics.
 
-        ``options`` are its ``tau`` and ``max_grad_norm``, and a ``prefix`` for the metrics' names.
+        ``options`` are its other arguments, and a ``prefix`` for the metrics' names. Checkpoints hold its state.
         """
         prefix = options.pop("prefix", "")
-        updates = [Update(loss, optimizer, compile=self.config.compile, cudagraphs=self.config.cudagraphs, **options)]
-        groups = [group for each in updates[0].optimizers for group in each.param_groups]
+        update = Update(loss, optimizer, compile=self.config.compile, cudagraphs=self.config.cudagraphs, **options)
+        groups = [group for each in update.optimizers for group in each.param_groups]
         self._trained.update(p for group in groups for p in group["params"])
-        self._exits.callback(updates.clear)  # NCCL cannot close a group while a graph that uses it is alive.
-
-        return self.observed(loss, lambda batch: updates[0](batch), prefix=prefix)
+        name = self._updates.add(prefix, update)
+        return self.observed(loss, lambda batch: self._updates[name](batch), prefix=prefix)
 
     def observed(
         self, loss: Loss, step: Callable[[TensorDictBase], TensorDictBase], *, prefix: str = ""
@@ -264,12 +266,14 @@ class Run:
         stored = Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).restore()
         self.frames, self._started = stored["frames"], self._started - stored["wall_seconds"]
         self._applied = stored.get("set", [])
+        self._updates.resume(stored.get("updates"), updates_made(self.config, self.frames, self.processes.count))
 
     def checkpoint(self) -> None:
         if not self._opened:
             self._open()
         self._metrics.write(self.frames)
         progress = {"frames": self.frames, "wall_seconds": time.monotonic() - self._started, "set": [*self.config.set]}
+        progress["updates"] = self._updates.states()
         Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).write(progress)
         if self.writes and self._policy is not None and self.frames:
             self._save(self._policy)

@@ -3,6 +3,7 @@
 import argparse
 import array
 import collections
+import contextlib
 import contextvars
 import copy
 import dataclasses
@@ -30,6 +31,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn, optim
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import rlloss
 from rlloss.compiler import inductor
@@ -411,6 +413,25 @@ def test_a_graph_that_the_audit_finds_stale_is_never_run_again():
         struct.pack_into("d", hidden, 0, beta)
         expected = update.loss(data(0))["loss_fit"].detach()
         assert_close(update(data(0))["loss_fit"], expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_checkpointing_is_traced_unless_it_must_repeat_a_draw(dropout):
+    class Checkpointed(Fit):
+        def terms(self, ctx):
+            def network(x):
+                return self.net[2](nn.functional.dropout(self.net[:2](x), dropout))
+
+            return {"loss_fit": checkpoint(network, ctx["observation"], use_reentrant=False).square()}
+
+    def program(compile):
+        update = updater(Checkpointed(), compile)
+        for step in range(3):
+            update(data(step))
+            yield update
+
+    with pytest.raises(rlloss.TraceError, match="rewinds") if dropout else contextlib.nullcontext():
+        assert graph_calls(both(program)) == 2
 
 
 def test_text_in_the_batch_is_followed_if_it_is_read():

@@ -1,0 +1,65 @@
+"""Several updates from one stack of batches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlloss.functional.shapes import widen
+from rlloss.plumbing.entries import unstack
+from rlloss.plumbing.faults import BatchError
+
+
+def update_on_each(
+    update: Callable[[TensorDictBase], dict[str, Tensor]], batches: TensorDictBase | Sequence[TensorDictBase]
+) -> dict[str, Tensor]:
+    """The mean of each result over the calls that give it and are not skipped."""
+    is_stack = isinstance(batches, TensorDictBase)
+    if is_stack and batches.ndim < 2:  # type: ignore[union-attr]
+        raise ValueError(
+            f"many takes batches as [updates, *batch], and these have the size {list(batches.shape)}. "  # type: ignore[union-attr]
+            "Reshape them, or call the update itself."
+        )
+    each = unstack(batches) if is_stack else list(batches)
+    if not each:
+        raise ValueError("many got no batch.")
+    given, outputs = dict(each[0].items(True, True)), []
+    for position, batch in enumerate(each):
+        try:
+            outputs.append(update(batch))
+        except BatchError as error:
+            error.add_note(f"That was at batch {position} of {len(each)}. The updates before it have been made.")
+            raise
+    if is_stack and not batches.is_locked:  # type: ignore[union-attr]
+        _write_back(batches, each, given)
+    return _means(outputs)
+
+
+def _write_back(batches: TensorDictBase, each: list[TensorDictBase], given: dict[object, Tensor]) -> None:
+    """Such as ``td_error``. A batch whose part was resting keeps what it had, or gets zeros."""
+    fresh = {key: x for batch in each for key, x in batch.items(True, True) if key not in given}
+    fresh |= {key: x for key, x in each[0].items(True, True) if x is not given.get(key)}
+    for key, like in fresh.items():
+        found = [batch.get(key, None) for batch in each]
+        batches.set(key, torch.stack([torch.zeros_like(like) if x is None else x for x in found]))
+
+
+def _means(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    values: dict[str, list[Tensor]] = defaultdict(list)
+    skips: dict[str, list[Tensor]] = defaultdict(list)
+    for output in outputs:
+        for name, x in output.items():
+            values[name].append(x)
+            skips[name] += [output["skipped"]] if "skipped" in output and name != "skipped" else []
+    means = {}
+    for name, xs in values.items():
+        x = widen(torch.stack(xs))
+        x = x if x.is_floating_point() else x.float()
+        if len(skips[name]) == len(xs):
+            counts = torch.stack(skips[name]) == 0
+            means[name] = torch.where(counts, x, 0).sum() / counts.sum()
+        else:
+            means[name] = x.mean(0)
+    return means
