@@ -5,10 +5,11 @@ import torch
 import rlloss
 from rlloss.plumbing.constant_draws import ConstantDraws
 from rlloss.plumbing.entries import map_leaves
-from tests.contract.registry import all_cases, build, example
+from tests.contract.registry import all_cases, build, example, exemptions
 
 LOSSES = [case for case in all_cases() if isinstance(example(case)[0], rlloss.Loss)]
 UNSPLITTABLE = dict.fromkeys(["core.sac_batch_norm_and_dropout", "value_based.crossq"], "BatchNorm1d")
+UNSPLITTABLE |= {case: exemptions(case)["micro_batches"] for case in LOSSES if "micro_batches" in exemptions(case)}
 
 
 def uneven(case):

@@ -70,7 +70,7 @@ class Compose(Loss):
         gathered = {}
         for part, entries in outputs.items():
             # A part keeps the names that it has when all of it takes part.
-            count = len(objectives(self[part].out_keys if is_partial(self[part]) else entries))
+            count = len(objectives(self[part].out_keys if is_partial(self, part) else entries))
             for name, entry in entries.items():
                 name = _objective_name(part, name, count) if is_objective(name) else f"{part}/{name}"
                 if name in gathered:

@@ -20,7 +20,8 @@ from rlloss.compiler.optimizers import STEP_RULES, count_on_device
 from rlloss.compiler.recorder import written_by
 from rlloss.plumbing.devices import gpus_of
 from rlloss.plumbing.draws import PrivateDraws
-from rlloss.plumbing.freezing import keeping_statistics, running_buffers, walk
+from rlloss.plumbing.freezing import keeping_statistics, running_buffers
+from rlloss.plumbing.selections import Selection
 
 # Their whole state can live on the device, and starts from zeros.
 _FROM_ZEROS = (optim.RMSprop, optim.Adadelta, optim.Adamax, optim.RAdam)
@@ -29,6 +30,9 @@ _FROM_ZEROS = (optim.RMSprop, optim.Adadelta, optim.Adamax, optim.RAdam)
 @cache
 def _is_users(module: str) -> bool:
     return module.partition(".")[0] not in ("torch", "torchrl", "tensordict", "rlloss")
+
+
+_stateful = Selection(lambda module: bool(own_buffers(module)) or _is_users(type(module).__module__))
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -44,7 +48,7 @@ class Statistics:
 
     def __init__(self, loss: nn.Module) -> None:
         self._slots: list[tuple[dict[str, Any], str, Any]] = []
-        for module in walk(loss):
+        for module in _stateful(loss):
             if module.training and own_buffers(module):
                 self._slots += [(own_buffers(module), name, x) for name, x in running_buffers(module)]
             if _is_users(type(module).__module__):

@@ -73,9 +73,11 @@ def is_resting(holder: nn.Module, name: str) -> bool:
     return not torch.compiler.is_compiling() and (holder, name) in _thread.resting
 
 
-def is_partial(loss: nn.Module) -> bool:
-    """Whether a part below ``loss`` is left out."""
-    return not torch.compiler.is_compiling() and any(holder is loss for holder, _ in _thread.resting)
+def is_partial(holder: Any, name: str) -> bool:
+    """Whether a part below that one is left out."""
+    if torch.compiler.is_compiling() or not _thread.resting:
+        return False
+    return any(each is holder.parts[name] for each, _ in _thread.resting)
 
 
 def resting_names() -> tuple[str | None, ...]:

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rlloss.networks.targets import HALF, Copied, Pair, Target, follow, pair_of, resume_average
-from rlloss.plumbing.freezing import walk
+from rlloss.plumbing.selections import Selection
 from rlloss.plumbing.torchrl_internals import is_loss_module, target_pairs
 
 
@@ -51,7 +51,7 @@ class TargetUpdaters(nn.Module):
     def _targets(self) -> tuple[list[Pair], list[Target]]:
         """Each tensor of the targets that keep the common pace, with its source; and the other targets."""
         pairs, paced = [], []
-        for module in walk(self, leaves=False):
+        for module in _target_holders(self):
             if isinstance(module, Target) and module.has_own_pace:
                 paced.append(module)
             elif isinstance(module, Target):
@@ -114,3 +114,6 @@ class TargetUpdaters(nn.Module):
 def is_torchrls(module: nn.Module) -> bool:
     """Whether ``module`` is a loss, but none of rlloss."""
     return is_loss_module(module) and not isinstance(module, TargetUpdaters)
+
+
+_target_holders = Selection(lambda module: isinstance(module, Target) or is_torchrls(module))

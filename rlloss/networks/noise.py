@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.modes import is_in_loss
+from rlloss.plumbing.selections import Selection
 
 
 class _OutsideLosses:
@@ -18,7 +18,10 @@ class _OutsideLosses:
         return bool, (True,)
 
 
+_noisy_layers = Selection(lambda module: "_use_exploration_type" in module.__dict__)
+
+
 def let_noise_learn(loss: nn.Module) -> None:
-    for module in walk(loss):
+    for module in _noisy_layers(loss):
         if module.__dict__.get("_use_exploration_type") is True:
             module.__dict__["_use_exploration_type"] = _OutsideLosses()

@@ -21,6 +21,7 @@ def _draw_norms(axes: Any, report: GradientReport) -> None:
             words = "no gradient" if np.isfinite(norms[row]).all() else "not finite"
             axes.text(0.02, row, words, color="C3", va="center", transform=axes.get_yaxis_transform())
     axes.set(xscale="log", xlim=(low, high), ylim=(len(names) - 0.5, -0.5), xlabel="gradient norm")
+    axes.tick_params("x", which="minor", labelbottom=False)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     marks = [axes.plot([], [], "s", color=f"C{column}")[0] for column in range(len(networks))]
     legend = axes.figure.legend(marks, networks, loc="outside upper left", ncols=min(4, len(networks)), frameon=False)
