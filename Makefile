@@ -33,7 +33,7 @@ test-slow: .venv/dev.stamp
 # The oldest torch that the package allows, in an environment of its own. It downloads several gigabytes.
 .venv-oldest/stamp: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install 'torch==2.11.*' pytest-xdist -e '.[testing]' 'gymnasium[classic-control]'
+	.venv-oldest/bin/python -m pip install 'torch==2.11.*' pytest-xdist -e '.[plot,testing]' 'gymnasium[classic-control]'
 	touch $@
 
 test-oldest: .venv-oldest/stamp

@@ -54,7 +54,8 @@ def rename(holder: Any, names: Keys) -> None:
 
 def accepted(module: object) -> list[str]:
     """The names that ``module`` itself can rename."""
-    return list(getattr(getattr(type(module), "_AcceptedKeys", None), "__dataclass_fields__", ()))
+    keys = getattr(type(module), "_AcceptedKeys", None)
+    return [] if keys is None else list(getattr(keys, "__dataclass_fields__", ()))
 
 
 def check_accepted(owner: str, names: Iterable[str], known: Iterable[str]) -> None:

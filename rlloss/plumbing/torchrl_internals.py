@@ -41,7 +41,8 @@ def is_loss_module(module: nn.Module) -> bool:
 
 def networks_of(module: nn.Module) -> list[nn.Module]:
     """The networks that one of TorchRL's losses holds as plain attributes, beside its own copies of their weights."""
-    return [x for x in vars(module).values() if isinstance(x, nn.Module)] if is_loss_module(module) else []
+    is_theirs = is_loss_module(module) and bool(module._has_update_associated or not hasattr(type(module), "trains"))
+    return [x for x in vars(module).values() if isinstance(x, nn.Module)] if is_theirs else []
 
 
 def learning_groups(loss: Any) -> dict[str, list[Tensor]]:
