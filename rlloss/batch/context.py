@@ -12,6 +12,7 @@ from torch.distributions import Categorical, Distribution, Independent
 from rlloss.batch.episodes import EpisodeKeys, finite_rows, read_terminated
 from rlloss.batch.missing_successors import complete_next, leave_out_lost
 from rlloss.batch.order import restart_networks
+from rlloss.batch.repeated_ends import check_no_end_repeats
 from rlloss.batch.rows import Rows, shape_error
 from rlloss.batch.saturation import rescored
 from rlloss.batch.successors import successors
@@ -97,6 +98,7 @@ class Context(Rows):
             note_capture(owner)
         if mask_key == "auto":
             self._check_no_mask_is_overlooked(owner)
+            check_no_end_repeats(self)
         if self.shape and self.shape.numel() and self.get("is_init") is not None and (networks := recurrent(owner)):
             self.memory = unique(key for network in networks for key in memory_keys(network))
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]

@@ -3,10 +3,12 @@
 import array
 import gc
 import io
+import logging
 import os
 import random
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -58,6 +60,12 @@ def _array_state(x: Any) -> tuple[Any, ...]:
     return np.shape(x), x.tobytes()
 
 
+def _logging_levels() -> tuple[Any, ...]:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    levels = [(name, level) for name, x in loggers.items() if (level := getattr(x, "level", 0))]
+    return logging.root.manager.disable, *levels
+
+
 def _cached_results(function: Any) -> tuple[Any, ...]:
     """What a function with ``functools.cache`` holds, in an order that a hit does not change."""
     held = [x for x in gc.get_referents(function) if x is not vars(function) and not isinstance(x, type)]
@@ -78,6 +86,8 @@ class _Walk:
 
     def add(self, label: str, x: Any, name: Any = None) -> None:
         """``name`` is that of the variable or attribute which holds ``x``."""
+        if type(x) in weakref.ProxyTypes:
+            x = x.__repr__.__self__
         keys = self.keys.get(name) if type(x) is dict and isinstance(name, str) else None
         mark = id(x), keys and name
         if not isinstance(x, (*PLAIN, Opaque)) and mark not in self._seen:
@@ -125,6 +135,10 @@ class _Walk:
             if np.asarray(x).nbytes > MOST_BYTES:
                 raise TooLarge(label)
             self.watches.values.append((label, partial(_array_state, x)))
+        elif isinstance(x, weakref.ref):
+            self.add(label, x())
+        elif isinstance(x, logging.Logger):
+            self.value(f"The level of {label}", partial(getattr, x, "level"))
         elif isinstance(x, ContextVar):
             self.value(label, partial(x.get, None))
         elif isinstance(x, Iterator | np.random.Generator | np.random.RandomState | random.Random):
@@ -250,6 +264,11 @@ def watches_for(roots: Iterable[Any], reads: Reads, tensors: Iterable[Tensor]) -
             walk.add(name, sys.modules[name])
     for scope, names in by_scope.values():
         walk.entries("{}", scope, names)
+    if {"isEnabledFor", "getEffectiveLevel"} & walk.users:
+        walk.watches.values.append(("A logger's level", _logging_levels))
+    for module in (torch, nn.functional):  # Either may be patched.
+        called = [name for name in walk.every if callable(vars(module).get(name))]
+        walk.watches.dictionaries.append(Entries(f"{module.__name__}.{{}}", vars(module), called))
     if {"environ", "getenv"} & walk.users:
         walk.add("os.environ", os.environ)
     walk.finish()

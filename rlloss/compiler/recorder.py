@@ -96,6 +96,16 @@ def _refusal(what: str) -> TraceError:
     )
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 class _KeepsInTorch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
@@ -107,7 +117,8 @@ class _KeepsInTorch(TorchFunctionMode):
             raise _refusal("takes a tensor's values out of PyTorch")
         if func in _RECURRENT:
             # cuDNN reads its weights through their storage, which is no operator that a graph could repeat.
-            with torch.backends.cudnn.flags(enabled=False):
+            # oneDNN keeps what its backward pass needs only while gradients are on, and a graph runs without.
+            with torch.backends.cudnn.flags(enabled=False), _without_onednn():
                 return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
@@ -119,6 +130,15 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name.startswith("running_"):
             found += find(Tensor, args[position] if position < len(args) else kwargs.get(argument.name))
     return found
+
+
+def _out_of_place(func: Any) -> Any:
+    """The overloads' names need not match: ``transpose_.default`` is ``transpose.int``."""
+    packet, names = getattr(aten, func._opname[:-1]), [each.name for each in func._schema.arguments]
+    overloads = [
+        getattr(packet, name) for name in (func._overloadname, *packet.overloads()) if name in packet.overloads()
+    ]
+    return next(x for x in overloads if [each.name for each in x._schema.arguments] == names)
 
 
 class Recorder(TorchDispatchMode):
@@ -219,7 +239,7 @@ class Recorder(TorchDispatchMode):
                 self._before[base] = self.__torch_dispatch__(aten.clone.default, (), (base.source,))
         operation = self._add(func, args, kwargs)
         if is_view:
-            operation.func = getattr(getattr(aten, func._opname[:-1]), func._overloadname)
+            operation.func = _out_of_place(func)
         if is_draw(func, args, kwargs):
             self.check_generators()
         out = func(*args, **kwargs)

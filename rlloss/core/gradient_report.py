@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor, nn
 
 from rlloss.core.networks_in import learning_networks, routes_of
@@ -76,9 +76,9 @@ def _cosine(products: Tensor, i: int, j: int) -> float:
 
 
 def _findings(
-    norms: dict[str, dict[str, float]], products: dict[str, Tensor], declared: dict[str, list[str]]
+    norms: dict[str, dict[str, float]], products: dict[str, Tensor], declared: dict[str, list[str]], elsewhere: set[str]
 ) -> Iterator[str]:
-    for name, row in norms.items():
+    for name, row in ((name, row) for name, row in norms.items() if name not in elsewhere):
         reached = [network for network, norm in row.items() if norm]
         if spoilt := [network for network in reached if not math.isfinite(row[network])]:
             yield f"The gradient of {name} is not finite on {', '.join(spoilt)}."
@@ -133,7 +133,12 @@ def gradient_report(
     """
     if not is_loss_module(loss):
         raise TypeError(f"gradient_report takes an rlloss.Loss or a TorchRL loss, not a {type(loss).__name__}.")
+    if not is_tensor_collection(batch):
+        raise TypeError(f"The batch must be a TensorDict, not a {type(batch).__name__}.")
+    if not isinstance(modules, Mapping | None):
+        raise TypeError(f"modules takes a dictionary, as in {{'actor': actor}}, not a {type(modules).__name__}.")
     networks = learning_networks(loss)
+    others = [p for group in networks.values() for p in group]
     if modules is not None:
         networks = {name: [p for p in x.parameters() if p.requires_grad] for name, x in modules.items()}
     parameters = list(dict.fromkeys(p for group in networks.values() for p in group))
@@ -144,10 +149,10 @@ def gradient_report(
         objectives = {name: x.mean() for name, x in output.items() if is_objective(name)}
         if not objectives:
             raise ValueError(f"There is no objective, no key named 'loss' or 'loss_*', among {list(output.keys())}.")
-        each = _inner_products(list(objectives.values()), parameters)
+        each = _inner_products(list(objectives.values()), list(dict.fromkeys([*parameters, *others])))
     zero = torch.zeros_like(each[parameters[0]])
     products = {name: sum((each[p] for p in group), zero) for name, group in networks.items()}
-    joint, numbered = sum(each.values(), zero), list(enumerate(objectives))
+    joint, numbered = sum((each[p] for p in parameters), zero), list(enumerate(objectives))
     norms = {name: {network: math.sqrt(x[i, i]) for network, x in products.items()} for i, name in numbered}
     cosines = {(a, b): _cosine(joint, i, j) for (i, a), (j, b) in itertools.product(numbered, repeat=2)}
     routes = {name: {p for x in route for p in x.parameters()} for name, route in routes_of(loss).items()}
@@ -155,4 +160,7 @@ def gradient_report(
         name: [x for x, group in networks.items() if group and route.issuperset(group)]
         for name, route in routes.items()
     }
-    return GradientReport(norms, cosines, list(_findings(norms, products, declared)))
+    # An objective that trains only networks which were not asked for is in order.
+    everywhere = sum(each.values(), zero)
+    elsewhere = {name for i, name in numbered if everywhere[i, i] > 0 and not joint[i, i] and not declared.get(name)}
+    return GradientReport(norms, cosines, list(_findings(norms, products, declared, elsewhere)))

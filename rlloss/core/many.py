@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from rlloss.functional.shapes import widen
@@ -23,8 +23,8 @@ def update_on_each(
             "Reshape them, or call the update itself."
         )
     each = unstack(batches) if is_stack else list(batches)
-    if not each:
-        raise ValueError("many got no batch.")
+    if not each or not all(map(is_tensor_collection, each)):
+        raise ValueError(f"many takes a TensorDict, or a list with at least one, not this {type(batches).__name__}.")
     given, outputs = dict(each[0].items(True, True)), []
     for position, batch in enumerate(each):
         try:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlloss._torch import own_modules
 from rlloss.core.action_values import has_members
 from rlloss.core.reduction import is_objective
 from rlloss.core.schedule import check_every
@@ -43,7 +44,7 @@ def _declared(loss: Any) -> list[Tensor]:
 
 def _check_quantiles(loss: nn.Module) -> None:
     """A single network's columns may be members or quantiles. A term that fits it as quantiles tells which."""
-    terms = [module for module in walk(loss) if is_loss_module(module) and "critics" in module._modules]
+    terms = [module for module in walk(loss) if is_loss_module(module) and "critics" in own_modules(module)]
     fitted = [
         term.critics for term in terms if getattr(term, "fits_distribution", False) and not has_members(term.critics)
     ]
@@ -93,7 +94,7 @@ def check_options(update: Any) -> None:
         raise ValueError(f"nonfinite must be 'raise' or 'skip', not {update.nonfinite!r}.")
     for function in update.after_step:
         try:
-            inspect.signature(function).bind()
+            inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind()
         except ValueError:  # A function in C has no signature to check.
             continue
         except TypeError:

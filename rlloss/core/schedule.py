@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlloss._torch import own_modules
 from rlloss.core.parts import Parts
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.names import nearest
@@ -26,7 +27,7 @@ _thread = _Thread()
 def parts_by_path(loss: Any, prefix: str = "") -> dict[str, Any]:
     """The parts below ``loss``, those of an inner composition as ``"outer.inner"``."""
     found: dict[str, Any] = {}
-    for name, part in loss.parts.items() if isinstance(loss._modules.get("parts"), Parts) else ():
+    for name, part in loss.parts.items() if isinstance(own_modules(loss).get("parts"), Parts) else ():
         found |= {prefix + name: part, **parts_by_path(part, f"{prefix}{name}.")}
     return found
 

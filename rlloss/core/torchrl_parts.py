@@ -1,5 +1,6 @@
 """TorchRL's own losses, and others with a ``forward`` of their own, as parts of a ``Compose``."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,10 +10,10 @@ from rlloss.batch.successors import standard_next
 from rlloss.core.broadcasts import checked_terms
 from rlloss.core.loss import Loss
 from rlloss.core.reduction import TD_ERROR, Terms
-from rlloss.functional.ranks import active_piece
+from rlloss.functional.ranks import is_joint
 from rlloss.plumbing.entries import MASK, fetch, mask_keys_for, scratch
 from rlloss.plumbing.keys import under_next
-from rlloss.plumbing.torchrl_internals import silence_target_reminder
+from rlloss.plumbing.torchrl_internals import joint_means, silence_target_reminder
 
 
 def adopt(loss: Any) -> None:
@@ -48,18 +49,17 @@ def terms(loss: Any, ctx: Context) -> dict[str, Tensor]:
     elif mask is not None:
         settings["loss_mask_key"] = "auto"
         batch.set(MASK, mask).pop("shifted_valid", None)
-    # TorchRL's means know nothing of the other micro-batches.
-    by_rows = ctx.reduction != "mean" or (not is_ours and active_piece() is not None)
     if hasattr(loss, "reduction"):
-        settings["reduction"] = "none" if by_rows else "mean"
-    if by_rows:
+        settings["reduction"] = "mean" if ctx.reduction == "mean" else "none"
+    if ctx.reduction != "mean":
         settings["use_prioritized_weights"] = False  # The rows come back unreduced, and are weighted with the rest.
     settings = {name: value for name, value in settings.items() if getattr(loss, name) != value}
     before = {name: getattr(loss, name) for name in settings}
     try:
         for name, value in settings.items():
             setattr(loss, name, value)
-        output = loss(batch)
+        with joint_means(loss) if is_joint() and not is_ours else nullcontext():
+            output = loss(batch)
     finally:
         for name, value in before.items():
             setattr(loss, name, value)

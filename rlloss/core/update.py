@@ -28,6 +28,8 @@ from rlloss.plumbing.entries import new_batch, scratch
 from rlloss.plumbing.faults import BatchError, Flag, report
 from rlloss.plumbing.names import suggesting
 
+_DEFAULTS = {"micro_batches": 1, "autocast": None, "nonfinite": "raise", "calls": 0}
+
 
 class Update:
     """Calling it on a batch trains ``loss`` for one step, and returns the detached objectives and metrics.
@@ -97,7 +99,7 @@ class Update:
         if compile not in (True, False, "replay"):
             raise ValueError(f"compile must be True, False or 'replay', not {compile!r}.")
         self.loss, self.tau, self.max_grad_norm = loss, tau, max_grad_norm
-        self.every, self.after_step = every or {}, [after_step] if callable(after_step) else list(after_step)
+        self.every, self.after_step = every or {}, [after_step] if callable(after_step) else list(after_step or ())
         self.micro_batches, self.autocast, self.nonfinite = micro_batches, autocast, nonfinite
         self.calls, self._loss_scale, self._in_pieces = 0, LossScale(), MicroBatches()
         self._checked: Any = None
@@ -106,6 +108,11 @@ class Update:
         check_served(loss, (p for each in self.optimizers for group in each.param_groups for p in group["params"]))
         traces = compile or cudagraphs
         self._traced = TracedUpdate(self, compile=compile is True, cudagraphs=cudagraphs) if traces else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that an earlier release pickled has none of the later options."""
+        added = {"_loss_scale": LossScale(), "_in_pieces": MicroBatches(), "_checked": None}
+        vars(self).update({"every": {}, "after_step": [], **_DEFAULTS, **added, **state})
 
     def _groups(self) -> dict[str, list[Tensor]]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -265,6 +272,8 @@ class Update:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a :meth:`state_dict`."""
+        if "calls" not in state:
+            raise ValueError(f"An Update's state dict has 'calls', and this one has {list(state)[:3]}.")
         self.calls = int(state["calls"])
         if "scale" in state:
             self._loss_scale.load_state_dict(dict(state))

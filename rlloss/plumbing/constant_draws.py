@@ -40,6 +40,7 @@ _CONSTANT_DRAWS: dict[str, Callable[..., Any]] = {
     "_standard_gamma": lambda out, shape, *_: out.copy_(shape),
     "_sample_dirichlet": lambda out, shape, *_: out.copy_(shape / shape.sum(-1, keepdim=True)),
     "randperm": lambda out, *_: out.sort().values,
+    "poisson": lambda out, rate, *_: out.copy_(rate.ceil()),
 }
 
 
@@ -47,7 +48,7 @@ class ConstantDraws(TorchDispatchMode):
     """Every element of a random draw is the same number, so that batches of two shapes get the same draws.
 
     Attributes:
-        complete: Whether the call drew nothing that has no such stand-in, as a Poisson count has not.
+        complete: Whether the call drew nothing that has no such stand-in, as a binomial count has not.
     """
 
     complete = True

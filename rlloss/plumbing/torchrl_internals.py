@@ -1,10 +1,15 @@
 """TorchRL's base classes, and the private parts of its losses, modules and buffers that rlloss reads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
+
+from rlloss.functional.ranks import joint_sum, reduce_ranks
 
 if TYPE_CHECKING:
     # A base class without annotations would let every attribute of a subclass pass.
@@ -61,6 +66,25 @@ def target_pairs(loss: Any) -> list[tuple[Tensor, Tensor]]:
             sources = getattr(loss, name.removeprefix("target_"))
             pairs += [(target, sources.get(key)) for key, target in getattr(loss, name).items(True, True)]
     return [pair for pair in pairs if isinstance(pair[0], Tensor)]
+
+
+@contextmanager
+def joint_means(loss: Any) -> Iterator[None]:
+    """A block in which one of TorchRL's losses takes its means, with its own masks and weights, over all shares."""
+    own = loss._reduce_loss
+
+    def reduce(x: Tensor, *args: Any, reduction: str | None = None, **options: Any) -> Tensor:
+        if (reduction or loss.reduction) != "mean":
+            return own(x, *args, reduction=reduction, **options)
+        total, count = (own(each, *args, reduction="sum", **options) for each in (x, torch.ones_like(x)))
+        count = reduce_ranks(count.detach())
+        return joint_sum(total) / torch.where(count == 0, 1.0, count)
+
+    loss.__dict__["_reduce_loss"] = reduce
+    try:
+        yield
+    finally:
+        del loss.__dict__["_reduce_loss"]
 
 
 def write_position(buffer: Any) -> int:

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import logging
 import mmap
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -196,6 +198,20 @@ def cleared_cache():
     return (lambda: load()), lambda x: (state.__setitem__(0, x), load.cache_clear())
 
 
+def behind_a_weak_reference(refer):
+    owner = argparse.Namespace(beta=1.0)
+    weak = refer(owner)
+    return (lambda: (weak() if refer is weakref.ref else weak).beta), lambda x: setattr(owner, "beta", x)
+
+
+def logging_level():
+    logging.getLogger("lab").setLevel(11)
+    return (
+        lambda: (logging.getLogger("lab.losses").getEffectiveLevel() - 1) / 10,
+        lambda x: logging.getLogger("lab").setLevel(1 + round(10 * x)),
+    )
+
+
 def restarting(read, write):
     write(1.0)
     return read, write
@@ -217,6 +233,8 @@ PLACES = {
     "chain map": lambda: item(collections.ChainMap({}, {"beta": 1.0}), "beta"),
     "array": lambda: item(np.ones(3), 1),
     "array of the standard library": lambda: item(array.array("d", [1.0]), 0),
+    "weak reference": lambda: behind_a_weak_reference(weakref.ref),
+    "weak proxy": lambda: behind_a_weak_reference(weakref.proxy),
     "rebound tensor": lambda: item({"beta": torch.tensor(1.0)}, "beta", torch.tensor),
     "global": lambda: restarting(lambda: BETA, lambda x: globals().update(BETA=x)),
     "environment": lambda: restarting(lambda: float(os.environ["BETA"]), lambda x: os.environ.update(BETA=str(x))),
@@ -225,7 +243,7 @@ PLACES = {
         for make in (
             *(closure, nested, class_attribute, computed_name, behind_a_property, imported, scheduler),
             *(default_argument, keyword_of_a_partial, shared_memory, context_variable, tensor_data),
-            *(cached_config, cached_dictionary, cleared_cache),
+            *(cached_config, cached_dictionary, cleared_cache, logging_level),
         )
     },
 }
@@ -432,6 +450,39 @@ def test_checkpointing_is_traced_unless_it_must_repeat_a_draw(dropout):
 
     with pytest.raises(rlloss.TraceError, match="rewinds") if dropout else contextlib.nullcontext():
         assert graph_calls(both(program)) == 2
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_pytorchs_recurrent_layers_are_traced(kind, batch_first):
+    class Recurrent(Fit):
+        def terms(self, ctx):
+            return {"loss_fit": self.net(ctx["observation"].reshape(2, 4, 3))[0].reshape(8, -1).square()}
+
+    def program(compile):
+        loss = Recurrent()
+        loss.net = kind(3, 4, batch_first=batch_first)
+        update = updater(loss, compile)
+        for step in range(3):
+            update(data(step))
+            yield update
+
+    assert graph_calls(both(program)) == 2
+
+
+def test_a_patched_function_of_torchs_is_followed(monkeypatch):
+    def program(compile):
+        loss = Fit()
+        loss.net[1] = nn.SiLU()
+        update = updater(loss, compile)
+        for step in range(5):
+            update(data(step))
+            if step == 2:
+                monkeypatch.setattr(nn.functional, "silu", nn.functional.mish)
+            yield update
+        monkeypatch.undo()
+
+    assert graph_calls(both(program)) == 3
 
 
 def test_text_in_the_batch_is_followed_if_it_is_read():

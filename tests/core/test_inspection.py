@@ -69,6 +69,7 @@ def test_the_report_changes_nothing():
         report = rlloss.gradient_report(loss, batch)
     assert_close(everything(), before, rtol=0, atol=0)
     assert [name for name, norm in report.norms["loss_sac_actor"].items() if norm] == ["sac.actor.actor"]
+    assert rlloss.gradient_report(loss, batch, {"only": loss["own"].network}).findings == []
 
 
 def test_it_says_in_words_what_is_wrong():

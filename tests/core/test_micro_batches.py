@@ -50,6 +50,11 @@ def with_moments(loss, ctx, y):
     return {"loss_a": loss.moments(y).square()}
 
 
+def gradient_penalty(loss, ctx, y):
+    x = ctx["observation"].clone().requires_grad_()
+    return {"loss_a": torch.autograd.grad(loss.net(x).sum(), x, create_graph=True)[0].square().sum(-1)}
+
+
 SPLITTABLE = {
     "rows": lambda _, ctx, y: {"loss_a": y.square(), "td_error": y, "size": y.abs(), "one": torch.ones(())},
     "own mask": lambda _, ctx, y: {"loss_a": rlloss.Masked(y.square(), ctx["observation"][:, 0] > 0)},
@@ -61,6 +66,7 @@ SPLITTABLE = {
     "chain of means": lambda _, ctx, y: {"loss_a": y * rlloss.functional.standardize(y.detach() ** 3, ctx.mask)},
     "mean as a number": lambda _, ctx, y: {"loss_a": y * ctx.mean(y.detach() * ctx.max(y).item()).item()},
     "weights alone": lambda loss, ctx, y: {"loss_a": y.square(), "loss_decay": loss.net[0].weight.square().sum()},
+    "gradient penalty": gradient_penalty,
     "statistics": with_moments,
 }
 
@@ -88,7 +94,11 @@ def counting(loss, ctx, y):
 REFUSED = {
     "contrast": (lambda _, ctx, y: {"loss_a": (y[:, None] * y[None]).logsumexp(1)}, "depends on the other rows"),
     "own standardisation": (lambda _, ctx, y: {"loss_a": y * (y - y.mean()).detach()}, "depends on the other rows"),
-    "own mean": (lambda _, ctx, y: {"loss_a": y.square().mean()}, "reduced over only the rows at hand"),
+    "own mean": (lambda _, ctx, y: {"loss_a": y.square().mean()}, "over only the rows at hand"),
+    "shuffled pairs": (lambda _, ctx, y: {"loss_a": y * y[torch.randperm(len(y))]}, "depends on the other rows"),
+    "tiny": (lambda _, ctx, y: {"loss_a": 1e-9 * (y - y.mean()).square()}, "depends on the other rows"),
+    "behind noise": (lambda _, ctx, y: {"loss_a": y.softmax(0) + nn.RReLU()(y)}, "depends on the other rows"),
+    "by the rows' number": (lambda _, ctx, y: {"loss_a": y / len(y)}, "depends on the other rows"),
     "gradient through a mean": (lambda _, ctx, y: {"loss_a": (y - ctx.mean(y)).abs()}, "Detach that mean"),
     "own statistic": (counting, "moves a buffer"),
 }
@@ -104,6 +114,15 @@ def test_rows_that_affect_each_other_are_refused_before_anything_changes(kind, c
         with pytest.raises(ValueError, match=f"cannot be split.*{cause}"):
             update(rows())
     assert_close(loss.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_effect_between_rows_is_found_in_half_precision_and_after_a_batch_without_rows():
+    update = updater(Own(REFUSED["own standardisation"][0]), autocast=torch.bfloat16)
+    batch = TensorDict(observation=torch.randn(2048, 3), batch_size=[2048])
+    for _ in range(3):
+        update(batch.clone().set(("collector", "mask"), torch.zeros(2048, dtype=torch.bool)))
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        update(batch)
 
 
 def test_a_metric_of_the_rows_at_hand_does_not_pass_for_the_whole_batchs():
@@ -156,17 +175,24 @@ def test_a_flat_batch_of_marked_trajectories_is_split_for_a_one_step_target():
     assert_close(update(4), update(1), **SAME)
 
 
-def test_torchrls_loss_is_split_with_its_mask_or_refused_for_its_own_standardisation():
+@pytest.mark.parametrize("kind", ["weighs rows", "ignores weights"])
+def test_torchrls_loss_is_split_with_its_own_mask_and_weights(kind):
     def update(pieces):
         torch.manual_seed(0)
-        loss = rlloss.Compose({"sac": SACLoss(gaussian_actor(), critic(), target_entropy=-1.0)})
-        batch = make_batch(12).set(("collector", "mask"), torch.arange(12) % 5 < 2)
-        return one_update(loss, batch, pieces)[1:]
+        actor, value = gaussian_actor(), value_net()
+        part = SACLoss(actor, critic(), target_entropy=-1.0) if kind == "weighs rows" else ClipPPOLoss(actor, value)
+        batch = rlloss.GAE(value)(make_batch(12, actor=actor)).set("priority_weight", torch.rand(12))
+        return one_update(
+            rlloss.Compose({"x": part}), batch.set(("collector", "mask"), torch.arange(12) % 5 < 2), pieces
+        )
 
-    assert_close(update(3), update(1), **SAME)
+    assert_close(update(3)[1:], update(1)[1:], **SAME)
+
+
+def test_torchrls_own_standardisation_is_refused():
     actor, value = gaussian_actor(), value_net()
     loss = rlloss.Compose({"ppo": ClipPPOLoss(actor, value, normalize_advantage=True)})
-    with pytest.raises(ValueError, match="loss_ppo_objective' depends on the other rows"):
+    with pytest.raises(ValueError, match="normalize_advantage sees only"):
         updater(loss)(rlloss.GAE(value)(make_batch(12, actor=actor)))
 
 
@@ -211,7 +237,7 @@ def test_ppo_runs_each_row_through_its_actor_once():
     actor, value, sizes = gaussian_actor(), value_net(), []
     batch = rlloss.GAE(value)(make_batch(12, actor=actor))
     update = updater(rlloss.PPOLoss(actor, value))
-    update(batch)
+    update.many([batch, batch])
     layer = next(x for x in actor.modules() if isinstance(x, nn.Linear))
     layer.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     update(batch)

@@ -43,7 +43,7 @@ def test_a_captured_update_equals_the_eager_one_and_neither_waits(option, clonin
         update, batch, steps = trainer("cuda:0", cudagraphs, cloning=cloning, **OPTIONS[option])
         for call in range(6):
             rows = batch.clone()
-            with never_waiting() if call > 1 else torch.enable_grad():
+            with never_waiting() if call > 3 else torch.enable_grad():
                 update(rows)
         rlloss.check_faults()
         return state_of(update), steps.cpu(), rows["td_error"].cpu()

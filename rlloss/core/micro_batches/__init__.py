@@ -5,6 +5,7 @@ Most losses are means over the same rows. Their pieces' sums add up and are divi
 ``splitting.py`` refuses a loss that neither can give.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
+from rlloss._torch import tracing
 from rlloss.batch.pieces import Split
 from rlloss.core.backward import Backward
 from rlloss.core.loss import Loss
@@ -24,13 +26,17 @@ from rlloss.core.rollback import Statistics
 from rlloss.core.schedule import resting_names
 from rlloss.plumbing.entries import map_leaves
 
+# An effect between rows may be zero at the start, as behind a layer that starts at zero.
+CHECKED_CALLS = (0, 1, 15, 127)
+
 
 class MicroBatches:
-    """Checks once, for each state of a loss, that it can be split."""
+    """Checks, in a few early calls for each state of a loss, that it can be split."""
 
     def __init__(self) -> None:
-        # For each state, the metrics that a piece cannot give for the whole batch.
-        self._checked: dict[Any, set[str]] = {}
+        self._calls: Counter[Any] = Counter()
+        #: The metrics that a piece cannot give for the whole batch.
+        self._of_pieces: set[str] = set()
 
     def __call__(
         self, loss: Loss, batch: TensorDictBase, count: int, forward: Callable[[], Any], backward: Backward
@@ -38,10 +44,12 @@ class MicroBatches:
         if not is_tensor_collection(batch):
             raise TypeError(f"The batch must be a TensorDict, not a {type(batch).__name__}.")
         state = check_count_and_layers(loss, batch, count), resting_names()
-        if state not in self._checked:
-            self._checked[state] = check_rows_apart(loss, batch, count, forward)
+        if not tracing():
+            found = check_rows_apart(loss, batch, count, forward) if self._calls[state] in CHECKED_CALLS else set()
+            self._calls[state] += found is not None
+            self._of_pieces |= found or set()
         output = _accumulate(loss, batch, count, forward, backward)
-        return {f"{name}/mean_of_pieces" if name in self._checked[state] else name: x for name, x in output.items()}
+        return {f"{name}/mean_of_pieces" if name in self._of_pieces else name: x for name, x in output.items()}
 
 
 def _accumulate(

@@ -68,10 +68,17 @@ def _settle(pieces: list[_Measured], totals: dict[int, Tensor]) -> bool:
 
 
 def in_passes(
-    split: Split, statistics: Statistics, call: Callable[[TensorDictBase], Any], finish: Callable[[Any], T]
+    split: Split,
+    statistics: Statistics,
+    call: Callable[[TensorDictBase], Any],
+    finish: Callable[[Any], T],
+    totals: dict[int, Tensor] | None = None,
 ) -> tuple[list[T], list[Piece]]:
-    """``finish(call(piece))`` for each piece, in which every reduction is the whole batch's; and the pieces."""
-    totals: dict[int, Tensor] = {}
+    """``finish(call(piece))`` for each piece, in which every reduction is the whole batch's; and the pieces.
+
+    ``totals`` gets the reductions' results. Those that it holds already are kept.
+    """
+    totals = {} if totals is None else totals
     draws = [SameDraws(gpus_of(split.loss)) for _ in split.spans]
 
     @contextmanager
@@ -81,7 +88,7 @@ def in_passes(
             yield
         piece.forget()
 
-    is_settled = False
+    is_settled = bool(totals)
     while not is_settled:
         pieces = [_Measured(split, span, totals) for span in split.spans]
         for piece, same in zip(pieces, draws, strict=True):
