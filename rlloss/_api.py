@@ -47,9 +47,11 @@ from rlloss.core.validation import validate
 from rlloss.dynamics.losses import ModelLikelihoodLoss, TransitionFilterLoss
 from rlloss.estimators.discrete import CategoricalDoubleQ, DoubleQ, ExpectedQ, QuantileDoubleQ
 from rlloss.estimators.double_q import ClippedDoubleQ
+from rlloss.estimators.projected import ProjectedQ
 from rlloss.estimators.quantiles import TruncatedQuantiles
 from rlloss.estimators.state_values import GAE, LambdaReturn, OneStepBootstrap
 from rlloss.estimators.traces import Retrace, VTrace
+from rlloss.networks.categorical_critic import CategoricalCritic
 from rlloss.networks.ensembles import Ensemble
 from rlloss.networks.targets import Target
 from rlloss.networks.temperature import Temperature
@@ -57,9 +59,11 @@ from rlloss.plumbing.faults import BatchError, check_faults
 from rlloss.plumbing.freezing import frozen
 from rlloss.terms.actors import ClippedSurrogateLoss, QPolicyLoss
 from rlloss.terms.behavior import AdaptiveKLLoss, BehaviorCloningLoss, BehaviorKLLoss
+from rlloss.terms.constrained import Constrained
 from rlloss.terms.critics import QValueLoss, ValueLoss
 from rlloss.terms.discrete import DiscreteQPolicyLoss, DiscreteTemperatureLoss
-from rlloss.terms.distributional import CategoricalValueLoss, QuantileLoss
+from rlloss.terms.distributional import CategoricalValueLoss, HLGaussLoss, QuantileLoss
+from rlloss.terms.encoded import Encoded
 from rlloss.terms.entropy import EntropyLoss, TemperatureLoss
 from rlloss.terms.fitted_values import FittedValueLoss
 from rlloss.terms.harmonized import Harmonized
@@ -77,6 +81,7 @@ __all__ = [
     "BehaviorCloningLoss",
     "BehaviorKLLoss",
     "CQLLoss",
+    "CategoricalCritic",
     "CategoricalDoubleQ",
     "CategoricalValueLoss",
     "ClippedDoubleQ",
@@ -84,6 +89,7 @@ __all__ = [
     "CloningQPolicyLoss",
     "Compose",
     "ConservativeLoss",
+    "Constrained",
     "Context",
     "ContinuationLoss",
     "CrossQLoss",
@@ -94,6 +100,7 @@ __all__ = [
     "DiscreteTemperatureLoss",
     "DoubleQ",
     "DreamerV3Loss",
+    "Encoded",
     "Ensemble",
     "EntropyLoss",
     "EpisodeKeys",
@@ -102,6 +109,7 @@ __all__ = [
     "ExpectileValueLoss",
     "FittedValueLoss",
     "GradientReport",
+    "HLGaussLoss",
     "Harmonized",
     "IQLLoss",
     "Imagination",
@@ -122,6 +130,7 @@ __all__ = [
     "OneStepSVGLoss",
     "PPOLoss",
     "PolicyGradientLoss",
+    "ProjectedQ",
     "QPolicyLoss",
     "QValueLoss",
     "QuantileDoubleQ",

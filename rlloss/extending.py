@@ -4,17 +4,22 @@ from rlloss.batch.episodes import EpisodeKeys
 from rlloss.core.action_values import (
     CriticKeys,
     action_probabilities,
+    aggregated,
     by_member,
     by_outcome,
     chosen,
+    is_categorical,
     is_discrete,
     legal_actions,
+    member_logits,
     member_values,
     q_values,
+    support_of,
 )
 from rlloss.core.estimator import check_estimator_type
 from rlloss.core.loss import Routes
 from rlloss.core.reduction import Reduction, Terms
+from rlloss.networks.categorical_critic import check_support
 from rlloss.networks.policies import bounds, check_stochastic, half_range_of, stored_action_keys
 from rlloss.networks.temperature import as_temperature
 from rlloss.plumbing.calls import check_keyed
@@ -31,6 +36,7 @@ __all__ = [
     "Routes",
     "Terms",
     "action_probabilities",
+    "aggregated",
     "as_temperature",
     "bounds",
     "by_member",
@@ -39,14 +45,18 @@ __all__ = [
     "check_estimator_type",
     "check_keyed",
     "check_stochastic",
+    "check_support",
     "chosen",
     "device_of",
     "half_range_of",
+    "is_categorical",
     "is_discrete",
     "legal_actions",
+    "member_logits",
     "member_values",
     "q_values",
     "stored_action_keys",
+    "support_of",
     "under_next",
     "unique",
 ]

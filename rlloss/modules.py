@@ -14,11 +14,13 @@ from rlloss.networks.actors import (
     MultiCategoricalActor,
     TanhGaussianActor,
 )
+from rlloss.networks.augmentation import RandomShift
 from rlloss.networks.backbones import FeatureTransformer, ResidualMLP, TemporalConvolution
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.ensembles import EnsembleMLP
 from rlloss.networks.eval_mode import InEvalMode
 from rlloss.networks.moments import RunningMoments
+from rlloss.networks.multiplier import Multiplier
 
 __all__ = [
     "RSSM",
@@ -34,8 +36,10 @@ __all__ = [
     "GaussianDynamics",
     "InEvalMode",
     "MultiCategoricalActor",
+    "Multiplier",
     "PercentileNormalizer",
     "Prediction",
+    "RandomShift",
     "ResidualMLP",
     "RunningMoments",
     "SymlogHead",

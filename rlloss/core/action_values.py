@@ -13,12 +13,15 @@ from rlloss._torch import own_modules, unobserved
 from rlloss.batch.context import Context
 from rlloss.batch.rows import shape_error
 from rlloss.functional.shapes import as_flag, widen
+from rlloss.networks.categorical_critic import CategoricalCritic
 from rlloss.networks.ensembles import Backbone, Ensemble
 from rlloss.networks.targets import Target
 from rlloss.plumbing.calls import without_choice
 from rlloss.plumbing.freezing import Frozen, frozen
 from rlloss.plumbing.keys import Key, as_path
 from rlloss.plumbing.torchrl_internals import has_sparse_mask
+
+_SEVERAL = (Ensemble, Backbone, CategoricalCritic)
 
 
 @dataclass
@@ -58,7 +61,7 @@ def _find(critics: Any, kinds: Any) -> Any:
 
 
 def has_members(critics: Any) -> bool:
-    return _find(critics, (Ensemble, Backbone)) is not None
+    return _find(critics, _SEVERAL) is not None
 
 
 def _written_key(critics: Any, key: Key) -> Key:
@@ -77,9 +80,11 @@ def _values_only(critics: Any) -> Any:
 
 
 def _split(critics: Any, x: Tensor) -> Tensor:
-    ensemble = _find(critics, (Ensemble, Backbone))
+    ensemble = _find(critics, _SEVERAL)
     if isinstance(ensemble, Ensemble):
         return x.unflatten(-1, (len(ensemble.members), -1))
+    if isinstance(ensemble, CategoricalCritic):
+        return x.unsqueeze(-1)
     if ensemble is not None:
         return x.unsqueeze(-1) if ensemble.out_features is None else x
     return x.unsqueeze(-2)
@@ -99,10 +104,10 @@ def by_member(ctx: Context, critics: Any, key: Key, result: TensorDictBase | Non
 def member_values(ctx: Context, critics: Any, result: TensorDictBase, key: Key) -> Tensor:
     """The value that each member of ``critics`` wrote into ``result``, ``[*batch, *agents, members]``."""
     x = ctx.columns_of(critics, result, key, "state_action_value")
-    ensemble = _find(critics, (Ensemble, Backbone))
+    ensemble = _find(critics, _SEVERAL)
     is_several = False
     if isinstance(ensemble, Ensemble) and x.shape[-1] > len(ensemble.members):
-        inner = [_find(member, (Ensemble, Backbone)) for member in ensemble.members]
+        inner = [_find(member, _SEVERAL) for member in ensemble.members]
         is_several = any(each is None or getattr(each, "out_features", None) for each in inner)
     elif isinstance(ensemble, Backbone) and x.shape[result.ndim :][-2:] == (ensemble.members, ensemble.out_features):
         is_several, x = x.shape[-1] > 1, x.squeeze(-1)
@@ -113,6 +118,31 @@ def member_values(ctx: Context, critics: Any, result: TensorDictBase, key: Key) 
             "actor. If they are members, give each to the Ensemble."
         )
     return x
+
+
+def aggregated(q: Tensor, how: str) -> Tensor:
+    """The ``"min"``, ``"mean"`` or ``"max"`` of the members in the last dimension, which stays as 1."""
+    return {"min": torch.amin, "mean": torch.mean, "max": torch.amax}[how](q, -1, True)  # type: ignore[operator]
+
+
+def is_categorical(critics: Any) -> bool:
+    """Whether there is a :class:`~rlloss.CategoricalCritic` in ``critics``."""
+    return _find(critics, CategoricalCritic) is not None
+
+
+def support_of(critics: Any, user: str) -> Tensor:
+    """The atoms of the :class:`~rlloss.CategoricalCritic` in ``critics``, which ``user`` needs."""
+    if not isinstance(found := _find(critics, _SEVERAL), CategoricalCritic):
+        raise TypeError(
+            f"{user} needs one CategoricalCritic. For several members, give it a list of networks instead of joining "
+            "several in an Ensemble."
+        )
+    return found.support
+
+
+def member_logits(ctx: Context, critics: Any, result: TensorDictBase | None = None) -> Tensor:
+    """The logits that a :class:`~rlloss.CategoricalCritic` writes, ``[*batch, *agents, members, atoms]``."""
+    return ctx.columns_of(critics, ctx.run(critics) if result is None else result, "state_action_logits", "logits")
 
 
 def by_outcome(ctx: Context, critics: Any, key: Key) -> Tensor:

@@ -14,6 +14,7 @@ from rlloss.core.estimator import Estimator
 from rlloss.functional.distributional import project
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.returns import lambda_return, one_step_return
+from rlloss.networks.categorical_critic import check_support
 from rlloss.networks.policies import check_stochastic
 from rlloss.networks.temperature import Temperature, as_temperature
 from rlloss.plumbing.calls import check_keyed
@@ -53,7 +54,10 @@ class _OverActions(Estimator):
         return value if bonus is None else value + bonus
 
     def estimate(self, rows: Context) -> Tensor:
-        value, bonus = self._next(rows, None)
+        return self.bootstrap(rows, *self._next(rows, None))
+
+    def bootstrap(self, rows: Context, value: Tensor, bonus: Tensor | None) -> Tensor:
+        """The target, from the results of :meth:`evaluate`."""
         reward, terminated, gamma = self.transition(rows, value)
         if bonus is not None:
             reward = one_step_return(reward, bonus, terminated=terminated, gamma=gamma)
@@ -139,8 +143,7 @@ class CategoricalDoubleQ(QuantileDoubleQ):
         self, q: nn.Module | None, target: nn.Module, support: Tensor, *, gamma: float = 0.99, keys: Keys | None = None
     ) -> None:
         super().__init__(q, target, gamma=gamma, keys=keys)
-        if support.ndim != 1 or len(support) < 2 or not (support.diff() > 0).all():
-            raise ValueError(f"support must be two or more increasing numbers, not {support}.")
+        check_support(support)
         for theirs in (m.support for m in target.modules() if isinstance(m, DistributionalQValueModule)):
             if theirs.shape != support.shape or not torch.allclose(theirs.cpu().float(), support.cpu().float()):
                 raise ValueError("The DistributionalQValueActor acts on another support than this. Give both the same.")

@@ -1,14 +1,14 @@
 """The estimator that bootstraps from the smallest of several action values."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlloss.batch.context import Context
-from rlloss.core.action_values import member_values
+from rlloss.core.action_values import aggregated, member_values
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.returns import lambda_return, one_step_return
@@ -36,7 +36,8 @@ class ClippedDoubleQ(Estimator):
         lmbda: Above 0, blend in the following rows' rewards as a lambda-return does, with no off-policy correction.
             Each step's entropy counts in both branches of the recursion.
         temperature: Adds the entropy term above. Without it the target is hard.
-        subset: Take the minimum over this many members, drawn anew for each call.
+        aggregate: The members' ``"min"``, their ``"mean"``, or their ``"max"``, which is the cautious one for a cost.
+        subset: Aggregate over this many members, drawn anew for each call.
         action_spec: Bounds to clip the next action to.
         target_noise: The deviation of the noise added to the next action, in half-ranges of ``action_spec``.
         noise_clip: The largest such noise, in the same unit.
@@ -55,6 +56,7 @@ class ClippedDoubleQ(Estimator):
     low: Any
     high: Any
     deterministic = False
+    aggregate = "min"
 
     _constants = ("low", "high")
 
@@ -66,6 +68,7 @@ class ClippedDoubleQ(Estimator):
         gamma: float = 0.99,
         lmbda: float = 0.0,
         temperature: Temperature | float | None = None,
+        aggregate: Literal["min", "mean", "max"] = "min",
         subset: int | None = None,
         action_spec: Any = None,
         target_noise: float = 0.0,
@@ -78,7 +81,7 @@ class ClippedDoubleQ(Estimator):
             raise ValueError(f"subset must be at least 1, not {subset}.")
         super().__init__(None, gamma=gamma, keys=keys)
         self.actor, self.critics, self.subset = actor, check_keyed("critics", critics), subset
-        self.deterministic = deterministic
+        self.deterministic, self.aggregate = deterministic, aggregate
         self.temperature = as_temperature(temperature, device_of(self))
         self.register_coefficient("lmbda", lmbda, 0, 1)
         self.register_coefficient("target_noise", target_noise)
@@ -93,6 +96,8 @@ class ClippedDoubleQ(Estimator):
             check_stochastic(actor, "ClippedDoubleQ with a temperature")
 
     def _check_options(self) -> None:
+        if self.aggregate not in ("min", "mean", "max"):
+            raise ValueError(f"aggregate must be 'min', 'mean' or 'max', not {self.aggregate!r}.")
         if self.is_nonzero("target_noise") and self.low is None:
             raise ValueError("target_noise is measured in half-ranges of the action, so it needs an action_spec.")
         if self.temperature is not None and self.is_nonzero("target_noise"):
@@ -116,12 +121,12 @@ class ClippedDoubleQ(Estimator):
         return self._smooth(action), log_prob
 
     def soften(self, rows: Context, q: Tensor, log_prob: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """From each member's next value to the smallest and, for a soft target, the entropy bonus."""
+        """From each member's next value to their aggregate and, for a soft target, the entropy bonus."""
         if self.subset is not None:
             if self.subset > q.shape[-1]:
                 raise ValueError(f"subset is {self.subset}, but the critics have only {q.shape[-1]} members.")
             q = q.index_select(-1, torch.rand(q.shape[-1], device=q.device).topk(self.subset).indices)
-        q = q.amin(-1, keepdim=True)
+        q = aggregated(q, self.aggregate)
         if self.temperature is None:
             return q, None
         if log_prob is None:

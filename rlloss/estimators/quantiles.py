@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlloss.batch.context import Context
-from rlloss.core.action_values import by_member
+from rlloss.core.action_values import by_member, is_categorical
 from rlloss.core.estimator import Estimator
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.returns import one_step_return
@@ -58,6 +58,8 @@ class TruncatedQuantiles(Estimator):
 
     def next_value(self, rows: Context, following: TensorDictBase | None = None) -> Tensor:
         keys, after = self.tensor_keys, rows.over(self.successors(rows) if following is None else following)
+        if is_categorical(self.critics):
+            raise TypeError("A CategoricalCritic writes no quantiles. Use ProjectedQ.")
         action, log_prob = after.sample(self.actor, keys.action)
         quantiles = by_member(
             after, self.critics, keys.state_action_value, after.run(self.critics, {keys.action: action})

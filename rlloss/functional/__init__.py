@@ -1,6 +1,6 @@
 """The mathematics, as pure functions of tensors."""
 
-from rlloss.functional.distributional import huber, project, quantile_error
+from rlloss.functional.distributional import hl_gauss, huber, project, quantile_error
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.images import ssim
 from rlloss.functional.ranks import across_ranks
@@ -15,6 +15,7 @@ __all__ = [
     "explained_variance",
     "gae",
     "gradient_norm",
+    "hl_gauss",
     "huber",
     "lambda_return",
     "one_step_return",

@@ -9,7 +9,7 @@ from torch.distributions import Categorical
 
 from rlloss.batch.context import Context
 from rlloss.batch.pieces import from_whole, is_as_stored
-from rlloss.core.action_values import by_member, has_members, member_values
+from rlloss.core.action_values import aggregated, by_member, has_members, member_values
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient
@@ -39,8 +39,8 @@ class QPolicyLoss(Loss):
         actor: A deterministic actor, or one with a reparameterised distribution.
         critics: The action values to climb.
         temperature: Adds the entropy term.
-        aggregate: Which value to use: the members' ``"min"``, their ``"mean"``, or the ``"first"``. Critics that write
-            quantiles need ``"mean"``.
+        aggregate: Which value to use: the members' ``"min"``, their ``"mean"``, their ``"max"``, or the ``"first"``.
+            Critics that write quantiles need ``"mean"``.
         deterministic: Take a stochastic actor's action without exploration, instead of a sample.
     """
 
@@ -57,7 +57,7 @@ class QPolicyLoss(Loss):
         critics: nn.Module,
         *,
         temperature: Temperature | float | None = None,
-        aggregate: Literal["min", "first", "mean"] = "min",
+        aggregate: Literal["min", "first", "mean", "max"] = "min",
         deterministic: bool = False,
         reduction: Reduction = "mean",
         keys: Keys | None = None,
@@ -65,8 +65,8 @@ class QPolicyLoss(Loss):
         super().__init__(reduction=reduction, keys=keys)
         check_keyed("actor", actor)
         check_keyed("critics", critics)
-        if aggregate not in ("min", "first", "mean"):
-            raise ValueError(f"aggregate must be 'min', 'first' or 'mean', not {aggregate!r}.")
+        if aggregate not in ("min", "first", "mean", "max"):
+            raise ValueError(f"aggregate must be 'min', 'first', 'mean' or 'max', not {aggregate!r}.")
         if temperature is not None:
             check_stochastic(actor, "QPolicyLoss with a temperature")
         self.actor, self.critics, self.aggregate, self.deterministic = actor, critics, aggregate, deterministic
@@ -91,7 +91,7 @@ class QPolicyLoss(Loss):
             if critics is not self.critics and q.shape[-1] > 1 and not has_members(critics):
                 raise ValueError("The first critic writes several numbers, such as quantiles. Pass aggregate='mean'.")
         if q.shape[-1] > 1:
-            q = q[..., :1] if self.aggregate == "first" else (q.amin if self.aggregate == "min" else q.mean)(-1, True)
+            q = q[..., :1] if self.aggregate == "first" else aggregated(q, self.aggregate)
         if log_prob is None:
             if self.temperature is not None:
                 raise TypeError("QPolicyLoss with a temperature needs a stochastic actor, not a point mass.")
