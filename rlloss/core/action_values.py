@@ -56,7 +56,7 @@ def _find(critics: Any, kinds: Any) -> Any:
     for module in modules:
         if issubclass(type(module), kinds):
             return module
-        modules += filter(lambda child: child is not None, own_modules(module).values())
+        modules += [child for child in own_modules(module).values() if child is not None]
     return None
 
 
