@@ -14,6 +14,8 @@ Layout: TypeAlias = tuple[tuple[str, int], ...]
 
 #: The name of a column that marks the rows which the following one does not continue, whatever the flags say.
 BREAKS = "/breaks"
+#: The roles that sort the rows. Only the first is a clock, whose gaps end episodes.
+TIMES = ("time", "order")
 
 
 class Block(NamedTuple):
@@ -48,13 +50,13 @@ def _array(role: str, name: str, columns: Columns) -> np.ndarray:
         raise LogError(f"{name!r} has no rows: its shape is {list(x.shape)}.")
     if role == "episodes":
         return np.unique(x.astype(str) if x.dtype == object else x, return_inverse=True)[1].reshape(len(x), -1)
-    if role == "time" and x.dtype.kind in "mM":
+    if role in TIMES and x.dtype.kind in "mM":
         x = (x - x.flat[0]) / np.timedelta64(1, "s")
     if x.dtype.kind not in "biuf":
         raise LogError(f"{name!r} holds {x.dtype} values, and real numbers were expected.")
-    whole = role in ("actions", "time") and x.dtype.kind != "f"
+    whole = role in ("actions", *TIMES) and x.dtype.kind != "f"
     with np.errstate(over="ignore"):  # An overflow becomes infinity, which is reported with its row.
-        dtype = np.int64 if whole else np.float64 if role == "time" else np.float32
+        dtype = np.int64 if whole else np.float64 if role in TIMES else np.float32
         return np.require(x.reshape(len(x), -1), dtype, ["C", "W"])
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from rlloss._extras import require
 from rlloss.logs.columns import BREAKS, Columns
 from rlloss.logs.errors import CUT_OFF, LogError
+from rlloss.logs.limits import check_levels
 
 
 def minari_by_id(path: Path) -> Path:
@@ -29,6 +30,7 @@ def _parts(name: str, x: Any, space: dict[str, Any]) -> Iterator[tuple[str, np.n
 
     ``space`` is Minari's description, which keeps a dictionary's order. The space that Minari rebuilds does not.
     """
+    check_levels(name, name.count("/"))
     if space["type"] in ("Dict", "Tuple"):
         inner = space["subspaces"] if space["type"] == "Dict" else dict(enumerate(space["subspaces"]))
         unseen = ["direction", "mission"] if list(inner) == ["direction", "image", "mission"] else ["action_mask"]

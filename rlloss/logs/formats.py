@@ -3,11 +3,11 @@
 import json
 import math
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -19,28 +19,41 @@ from rlloss._extras import require
 from rlloss.logs.columns import BREAKS, Columns
 from rlloss.logs.episodic import d3rlpy_columns, imitation_columns, minari_by_id, minari_columns
 from rlloss.logs.errors import LogError, reading
+from rlloss.logs.limits import MOST_LEVELS, check_columns, check_levels
+from rlloss.logs.robots import demonstrations, lerobot_roles, open_lerobot, robomimic_columns
+from rlloss.logs.roles import recogniser
 from rlloss.logs.tables import Table
 from rlloss.plumbing.entries import stored_mask
 
-FORMATS = "a CSV, Parquet, .npz or HDF5 file, a saved TensorDict or replay buffer, or a Minari or imitation dataset"
+FORMATS = (
+    "a CSV, Parquet, .npz or HDF5 file, a saved TensorDict or replay buffer, or a Minari, LeRobot or imitation dataset"
+)
+
+
+class Source(NamedTuple):
+    """A file's columns, and the roles that its format gives some of them."""
+
+    columns: Columns | Table
+    roles: Mapping[str, Sequence[str]] = {}
 
 
 @contextmanager
-def open_columns(path: Path, *, decimal_comma: bool = False) -> Iterator[Columns | Table]:
+def open_columns(path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: bool) -> Iterator[Source]:
     """The columns at ``path``, whose format is told by its content and not by its name."""
-    columns: Columns | Table
-    with reading("It"):
-        if path.is_dir():
-            columns, file = _folder(path), None
-        elif path.exists():
-            columns, file = _file(path, decimal_comma)
-        else:
-            columns, file = minari_columns(minari_by_id(path)), None
-    try:
-        yield columns
-    finally:
-        if file is not None:
-            file.close()
+    with ExitStack() as held:
+        with reading("It"):
+            if (path / "meta" / "info.json").exists():
+                table = held.enter_context(closing(Table()))
+                features = open_lerobot(path, table)
+                source = Source(table, lerobot_roles(table.names, features, "observations" in given))
+            elif path.is_dir():
+                source = Source(_folder(path))
+            elif path.exists():
+                source = _file(path, given, decimal_comma, held)
+            else:
+                source = Source(minari_columns(minari_by_id(path)))
+        check_columns(sum(1 for _ in source.columns))
+        yield source
 
 
 def _stored(dataset: Any) -> Any:
@@ -54,28 +67,39 @@ def _stored(dataset: Any) -> Any:
     return dataset[()]
 
 
-def _file(path: Path, decimal_comma: bool) -> tuple[Columns | Table, Any]:
+def _hdf5(file: Any, named: bool) -> Source:
+    stored: Columns = {}
+
+    def visit(name: str, item: Any) -> None:
+        check_levels(name, name.count("/"))
+        if hasattr(item, "dtype"):
+            stored[name] = lambda: _stored(file[name])
+
+    file.visititems(visit)
+    if demos := demonstrations(stored):
+        return Source(*robomimic_columns(file, demos, _stored, named))
+    return Source(d3rlpy_columns(stored) if {"num_episodes", "actions_0"} <= stored.keys() else stored)
+
+
+def _file(path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: bool, held: ExitStack) -> Source:
     with path.open("rb") as file:
         head = file.read(520)
     if not head:
         raise LogError("The file is empty.")
     if head.startswith(b"\x89HDF") or head[512:].startswith(b"\x89HDF"):
         if path.name == "main_data.hdf5" and (path.parent / "metadata.json").exists():
-            return minari_columns(path.parent), None
-        h5py = require("h5py", "offline")
-        file, names = h5py.File(path, "r"), list[str]()
-        file.visit(names.append)
-        stored: Columns = {name: partial(_stored, file[name]) for name in names if hasattr(file[name], "dtype")}
-        return d3rlpy_columns(stored) if {"num_episodes", "actions_0"} <= stored.keys() else stored, file
+            return Source(minari_columns(path.parent))
+        return _hdf5(held.enter_context(require("h5py", "offline").File(path, "r")), "observations" in given)
     names = []
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
         if "meta.json" in names:
-            return _tensordict(_load_tensordict(path)), None
+            check_levels(deepest := max(names, key=lambda name: name.count("/")), deepest.count("/"))
+            return Source(_tensordict(_load_tensordict(path)))
         if all(name.endswith(".npy") for name in names):
-            arrays = np.load(path, allow_pickle=False)
-            return {name: partial(arrays.__getitem__, name) for name in arrays.files}, arrays
+            arrays = held.enter_context(np.load(path, allow_pickle=False))
+            return Source({name: partial(arrays.__getitem__, name) for name in arrays.files})
     if head.startswith(b"\x80") or any(name.endswith(".pkl") for name in names):
         raise LogError(
             "This is a pickle, such as torch.save writes, and nothing is unpickled. If you trust it, load it yourself "
@@ -83,8 +107,12 @@ def _file(path: Path, decimal_comma: bool) -> tuple[Columns | Table, Any]:
         )
     if names or head.startswith((b"\x93NUMPY", b"\xd0\xcf\x11\xe0")):
         raise LogError(f"The file is not {FORMATS}. If it is a workbook, save the sheet as CSV.")
-    table = Table(path, parquet=head.startswith(b"PAR1"), decimal_comma=decimal_comma)
-    return table, table
+    table = held.enter_context(closing(Table(decimal_comma)))
+    if not head.startswith(b"PAR1"):
+        table.open_csv(path, recogniser(given))
+        return Source(table)
+    table.open_parquet([path])
+    return Source(table, lerobot_roles(table.names, {}, "observations" in given))
 
 
 def _folder(path: Path) -> Columns:
@@ -103,6 +131,8 @@ def _folder(path: Path) -> Columns:
 
 
 def _load_tensordict(path: Path) -> TensorDictBase:
+    for deep in path.glob("*/" * (MOST_LEVELS + 1) + "meta.json"):
+        check_levels(deep.relative_to(path).as_posix(), MOST_LEVELS + 1)
     return TensorDict.load_memmap(path, mode="r", allow_pickle=False)
 
 

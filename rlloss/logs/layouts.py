@@ -1,7 +1,5 @@
 """How other tools lay out their arrays, brought to one row per step."""
 
-import warnings
-
 import numpy as np
 
 from rlloss.logs.columns import BREAKS, Block, Columns
@@ -32,12 +30,6 @@ def _imitation(blocks: dict[str, Block], splits: np.ndarray) -> None:
     blocks[BREAKS] = _marks("indices", ends, rows)
     if "terminals" in blocks and len(flags := blocks["terminals"].values) == len(ends):
         blocks["terminals"] = _marks("terminal", ends[flags[:, 0] != 0], rows)
-        if len(ends) > 2 and flags.all() and len(set(np.diff(ends, prepend=0))) == 1:
-            warnings.warn(
-                f"Every episode is marked terminal after {ends[0]} steps. If that is a time limit, as imitation marks "
-                "one, pass --columns terminals= to read no terminations.",
-                stacklevel=2,
-            )
 
 
 def adapt(columns: Columns, blocks: dict[str, Block]) -> None:
@@ -55,10 +47,3 @@ def adapt(columns: Columns, blocks: dict[str, Block]) -> None:
         if not _rising(ends) or ends[-1] != rows:
             raise LogError(f"'index' should list where each episode ends, rising to {rows}, and it ends at {ends[-1]}.")
         blocks[BREAKS] = _marks("index", ends, rows)
-
-
-def written_rows(blocks: dict[str, Block]) -> int:
-    """How many rows there are before the zeros of a store that was made too large."""
-    used = np.logical_or.reduce([block.values.any(1) for block in blocks.values()])
-    spare = int(used[::-1].argmax())
-    return len(used) - (spare if spare > 1 else 0)

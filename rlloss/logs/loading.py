@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlloss.logs import layouts
-from rlloss.logs.columns import BREAKS, Block, Layout, read_blocks
+from rlloss.logs import layouts, steps
+from rlloss.logs.columns import BREAKS, TIMES, Block, Layout, read_blocks
 from rlloss.logs.errors import LogError
 from rlloss.logs.formats import open_columns
 from rlloss.logs.ordering import read_ends, sort_by_time
@@ -70,15 +70,17 @@ def load_log(
 
     Args:
         path: A CSV, Parquet, ``.npz`` or HDF5 file, what ``TensorDict.save`` or a replay buffer's ``dumps`` wrote, an
-            imitation dataset, or a local Minari dataset's folder or id. Most need the ``offline`` extra.
+            imitation, LeRobot or robomimic dataset, or a local Minari dataset's folder or id. Most need the
+            ``offline`` extra.
         observation_spec: The spec of one observation, which the log's, with its exogenous columns, must fit.
-        action_spec: The spec of one action. Actions beyond its bounds are clipped, with a warning.
+        action_spec: The spec of one action. Actions beyond its bounds are clipped, as an environment executes
+            them. If most are, they are in another unit, and are refused.
         columns: The file's names for some roles, in place of the usual names: ``observations``, ``actions``,
             ``rewards``, ``next_observations``, ``terminals``, ``timeouts``, ``dones``, ``exogenous``, ``episodes``
-            (a new value starts one) and ``time`` (the order of the rows).
+            (a new value starts one), ``time`` (a regular clock, which sorts the rows) and ``order`` (which only sorts).
         reward: ``reward(state, action, next_state)``, which replaces the file's rewards or stands in for them. Its
             arguments are batches, and can be indexed by a column's name. A state includes the exogenous columns.
-        decimal_comma: Read 1,5 in a table as 1.5.
+        decimal_comma: Read 1,234 in a table as 1.234. It is needed only if no cell settles the decimal mark.
 
     Raises:
         LogError: The log cannot be used. The message names the column and the row, counted from 0.
@@ -98,37 +100,55 @@ def open_log(
     observation_spec: Any = None,
     action_spec: Any = None,
 ) -> Log:
+    given = columns or {}
     try:
-        with open_columns(Path(path).expanduser(), decimal_comma=decimal_comma) as stored:
-            names = list(stored)
-            if isinstance(stored, Table):
-                blocks = stored.read(match(names, columns or {}))
-            else:
-                blocks = read_blocks(stored, match(names, columns or {}))
-                layouts.adapt(stored, blocks)
-        left_out = {}
-        _check_shapes(blocks)
-        if not isinstance(stored, Table) and (spare := len(blocks["actions"].values) - layouts.written_rows(blocks)):
-            warnings.warn(f"The last {spare} rows of {path} hold only zeros, and are left out.", stacklevel=3)
-            blocks = {role: Block(values[:-spare], layout) for role, (values, layout) in blocks.items()}
-            left_out["they hold only zeros"] = spare
-        del stored  # It may hold a copy of what is about to be rearranged.
-        _check_marks(blocks, names, bool(columns))
+        blocks, names, left_out = _read(Path(path).expanduser(), given, decimal_comma)
+        _check_marks(blocks, names, bool(given) or "episodes" in blocks)
         _check_values(blocks)
         _fit(blocks, observation_spec, action_spec)
-        if "time" in blocks:
-            sort_by_time(blocks)
+        for clock in blocks.keys() & TIMES:
+            sort_by_time(blocks, clock)
+        resets = steps.resets(blocks)
+        late = steps.after_termination(blocks)
         terminated, truncated, in_order = read_ends(blocks)
+        if "terminals" in blocks and "terminals" not in given and _has_one_flag(blocks):
+            steps.refuse_time_limits(terminated[~late], truncated[~late], blocks["terminals"])
         if not in_order and "exogenous" in blocks and "next_exogenous" not in blocks:
             raise LogError("Exogenous columns need rows in order. Name the columns for 'time' and 'episodes'.")
         roles = {role: block.layout for role, block in blocks.items()}
         arrays = {role: blocks.pop(role).values for role in list(blocks)}
-        rows = _transitions(arrays, terminated[:, None], truncated[:, None])
+        rows = _transitions(arrays, terminated[:, None], truncated[:, None], resets | late)
     except LogError as error:
         raise LogError(f"{path}: {error}") from error.__cause__
-    if len(rows) < len(terminated):
-        left_out["they end an episode, and nothing says what came next"] = len(terminated) - len(rows)
-    return Log(rows, roles, names, left_out, in_order)
+    left_out |= {
+        "they go from an episode's final observation to the next one's first": int(resets.sum()),
+        "they follow their episode's termination": int(late.sum()),
+        "they end an episode, and nothing says what came next": int((~(resets | late)).sum()) - len(rows),
+    }
+    return Log(rows, roles, names, {reason: count for reason, count in left_out.items() if count}, in_order)
+
+
+def _read(
+    path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: bool
+) -> tuple[dict[str, Block], list[str], dict[str, int]]:
+    """The blocks of the rows that were written, all the file's names, and how many rows were left out, by reason."""
+    with open_columns(path, given, decimal_comma) as (stored, own):
+        names, roles = list(stored), match(list(stored), given, own)
+        if isinstance(stored, Table):
+            _check_shapes(blocks := stored.read(roles))
+            steps.refuse_totals(blocks)
+            return blocks, names, stored.left_out
+        layouts.adapt(stored, blocks := read_blocks(stored, roles))
+    _check_shapes(blocks)
+    if spare := 0 if own else steps.unused_rows(blocks):
+        blocks = {role: Block(values[:-spare], layout) for role, (values, layout) in blocks.items()}
+    return blocks, names, {"they hold only zeros": spare}
+
+
+def _has_one_flag(blocks: dict[str, Block]) -> bool:
+    """Whether the file is imitation's or LeRobot's, which mark a time limit as they do a termination."""
+    imitation = BREAKS in blocks and blocks[BREAKS].layout[0][0] == "indices"
+    return imitation or blocks["terminals"].layout[0][0] == "next.done"
 
 
 def _check_shapes(blocks: dict[str, Block]) -> None:
@@ -137,7 +157,7 @@ def _check_shapes(blocks: dict[str, Block]) -> None:
     reference = list(blocks.values())[lengths.index(usual)]
     for role, block in blocks.items():
         rows, width = block.values.shape
-        if width != 1 and role in (*FLAGS, BREAKS, "rewards", "time"):
+        if width != 1 and role in (*FLAGS, BREAKS, "rewards", *TIMES):
             raise LogError(f"{block} has shape {[rows, width]}, and one number per row was expected.")
         if rows != usual:
             raise LogError(
@@ -195,6 +215,13 @@ def _fit(blocks: dict[str, Block], observation_spec: Any, action_spec: Any) -> N
     if getattr(action_spec.space, "low", None) is not None:
         low, high = (bound.reshape(-1).numpy(force=True) for bound in (action_spec.space.low, action_spec.space.high))
         if (bad := (actions < low) | (actions > high)).any():
+            if (bad.mean(0) > 0.5).any():
+                far = (actions < low - 1e-4 * (high - low)) | (actions > high + 1e-4 * (high - low))
+                block.refuse(
+                    far & (far.mean(0) > 0.5),
+                    "most of that column is beyond the environment's action bounds. Convert the log to the "
+                    "environment's unit or, if the environment clipped these actions, clip them.",
+                )
             warnings.warn(
                 f"{block.first(bad)}, beyond the action bounds. {bad.any(1).sum()} of {len(actions)} rows are clipped "
                 "to them, as the environment would.",
@@ -203,25 +230,30 @@ def _fit(blocks: dict[str, Block], observation_spec: Any, action_spec: Any) -> N
             actions.clip(low, high, out=actions)
 
 
-def _transitions(arrays: dict[str, np.ndarray], terminated: np.ndarray, truncated: np.ndarray) -> TensorDict:
+def _transitions(
+    arrays: dict[str, np.ndarray], terminated: np.ndarray, truncated: np.ndarray, no_steps: np.ndarray
+) -> TensorDict:
+    """``no_steps`` marks the rows to leave out. Each holds what was observed after the row above it."""
     arrays.setdefault("rewards", np.full(terminated.shape, np.nan, np.float32))
+    continued = ~(terminated | truncated) | np.append(no_steps[1:], False)[:, None]
     if "exogenous" in arrays and "next_exogenous" not in arrays:
         outside = arrays["exogenous"]
-        arrays["next_exogenous"] = np.where(terminated | truncated, outside, np.roll(outside, -1, 0))
-    if "next_observations" not in arrays:
-        unknown = (truncated & ~terminated)[:, 0]
-        kept = np.flatnonzero(~unknown)
+        arrays["next_exogenous"] = np.where(continued, np.roll(outside, -1, 0), outside)
+    unknown = (~continued & ~terminated)[:, 0] & ~no_steps & ("next_observations" not in arrays)
+    # The row before one that is left out now ends its episode.
+    truncated[:-1, 0] |= unknown[1:] & ~terminated[:-1, 0]
+    if no_steps.any() or "next_observations" not in arrays:
+        kept = np.flatnonzero(~(unknown | no_steps))
         if not len(kept):
             raise LogError(
                 "There are no 'next_observations', and no row has a successor within its episode. If the episodes' "
                 "rows are mixed, name a column for 'time'."
             )
-        # The row before one that is left out now ends its episode.
-        truncated[:-1, 0] |= unknown[1:] & ~terminated[:-1, 0]
-        terminated, truncated = terminated[kept], truncated[kept]
-        following = arrays["observations"].take(kept + 1, 0, mode="clip")
-        following[terminated[:, 0]] = np.nan
-        arrays = {role: _compact(x, kept) for role, x in arrays.items()} | {"next_observations": following}
+        terminated, truncated, derived = terminated[kept], truncated[kept], {}
+        if "next_observations" not in arrays:
+            derived["next_observations"] = following = arrays["observations"].take(kept + 1, 0, mode="clip")
+            following[~continued[kept, 0]] = np.nan
+        arrays = {role: _compact(x, kept) for role, x in arrays.items()} | derived
     entries = {
         "observation": arrays["observations"],
         "action": arrays["actions"],

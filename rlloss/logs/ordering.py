@@ -8,11 +8,13 @@ from torch import Tensor
 
 from rlloss.logs.columns import BREAKS, Block
 from rlloss.logs.errors import LogError
+from rlloss.logs.times import from_stamps
 
 
-def sort_by_time(blocks: dict[str, Block]) -> None:
+def sort_by_time(blocks: dict[str, Block], clock: str) -> None:
     """Put each episode's rows together in the order of their time, and the episodes in the order of their starts."""
-    time, labels = blocks["time"].values[:, 0], blocks.get("episodes")
+    blocks[clock] = Block(from_stamps(blocks[clock].values), blocks[clock].layout)
+    time, labels = blocks[clock].values[:, 0], blocks.get("episodes")
     order = np.argsort(time, kind="stable")
     episode = np.zeros(len(time), int)
     if labels is not None:
@@ -21,7 +23,7 @@ def sort_by_time(blocks: dict[str, Block]) -> None:
     if (twice := (np.diff(time[order]) == 0) & (np.diff(episode) == 0)).any():
         first, second = order[twice.argmax() :][:2]
         raise LogError(
-            f"{blocks['time']} is the same in rows {first} and {second}. Remove a doubled row, or name the column that "
+            f"{blocks[clock]} is the same in rows {first} and {second}. Remove a doubled row, or name the column that "
             "tells episodes or machines apart as 'episodes'."
         )
     if (np.diff(order) < 0).any():
@@ -36,8 +38,10 @@ def _gaps(time: Block, ends: np.ndarray) -> np.ndarray:
         return ends
     usual = np.median(steps[~ends])
     if (abs(steps[~ends] / usual - 1) < 0.25).mean() <= 0.5:
-        warnings.warn(f"{time} rises unevenly, and each row is read as one step all the same.", stacklevel=2)
-        return ends
+        raise LogError(
+            f"{time} rises unevenly, from {steps[~ends].min():g} to {steps[~ends].max():g} between rows, so a gap "
+            "cannot be told from a step. Resample the log or, if each row is one step, name the column as 'order'."
+        )
     if (gaps := (steps > 1.5 * usual) & ~ends).any():
         message = f"{time} has {gaps.sum()} gap(s) of more than its usual step, {usual:g}. An episode ends at each."
         warnings.warn(message, stacklevel=2)

@@ -86,10 +86,11 @@ def test_imitation_keeps_one_more_observation_per_episode(load, tmp_path):
     assert (load_log(tmp_path) == log).all()
 
 
-def test_terminals_that_look_like_a_time_limit_are_warned_of(load):
+def test_terminals_that_look_like_a_time_limit_are_refused(load):
     arrays = {"obs": STATES, "acts": np.ones(3), "rews": np.ones(3), "indices": [1, 2], "terminal": [True] * 3}
-    with pytest.warns(UserWarning, match="If that is a time limit"):
-        assert flags(load(**arrays), "terminated") == [0, 1, 2]
+    with pytest.raises(LogError, match="If that is a time limit"):
+        load(**arrays)
+    assert flags(load({"terminals": "terminal"}, **arrays), "terminated") == [0, 1, 2]
     assert flags(load({"terminals": []}, **arrays), "truncated") == [0, 1, 2]
 
 
@@ -115,8 +116,17 @@ def test_rows_that_were_never_written_are_left_out(chunks, tmp_path):
     with h5py.File(tmp_path / "log.h5", "w") as file:
         for name, x in {"observations": STATES, **STEPS, "terminals": np.zeros(6), "timeouts": LAST}.items():
             file.create_dataset(name, (1000, *x.shape[1:]), "f4", chunks=chunks)[:6] = x
-    with pytest.warns(UserWarning, match="The last 994 rows"):
-        assert moves(load_log(tmp_path / "log.h5")) == [1] * 4
+    log = open_log(tmp_path / "log.h5")
+    assert (moves(log.rows), log.left_out["they hold only zeros"]) == ([1] * 4, 994)
+
+
+def test_a_system_that_comes_to_rest_is_no_unused_space(load):
+    x = np.array([3.0, 2, 1, 0, 0, 0, 0])
+    never = {"terminals": np.zeros(6), "timeouts": np.zeros(6)}
+    assert len(load(observations=x[:-1], next_observations=x[1:], actions=x[:-1], rewards=x[:-1], **never)) == 6
+    x = np.array([1.0, 0, 1, 0, 0, 0])
+    with pytest.raises(LogError, match="last 3 rows hold only zeros, which could be unused space or"):
+        load(observations=x, actions=x, rewards=x, **never)
 
 
 def test_more_rows_than_memory_holds_are_refused(tmp_path):

@@ -237,6 +237,8 @@ def test_a_log_must_fit_the_environment(tmp_path):
         load_log(log, action_spec=Bounded(-1, 1, (2,)))
     with pytest.warns(UserWarning, match=r"'actions' holds 0.625 in row 3, beyond the action bounds. 3 of 6"):
         assert load_log(log, action_spec=Bounded(-0.5, 0.5, (1,)))["action"].max() == 0.5
+    with pytest.raises(LogError, match=r"'actions' holds 0.0625 in row 1 \(5 of 6 rows\).*environment's unit"):
+        load_log(log, action_spec=Bounded(-0.02, 0.02, (1,)))
 
 
 def test_loading_holds_less_than_three_times_the_data(tmp_path):
