@@ -149,9 +149,9 @@ def inspect(log: Path, /, columns: tuple[str, ...] = (), reward: str = "", decim
         log: The log, as for --data.
         columns: The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch, or as one JSON object.
             The other roles are rewards, next_observations, terminals, timeouts, dones, exogenous (what comes from
-            outside, such as the weather) and time (the order of the rows).
+            outside, such as the weather), time (a regular clock, which sorts the rows) and order (which only sorts).
         reward: reward(state, action, next_state), as module:function.
-        decimal_comma: Read 1,5 in a table as 1.5.
+        decimal_comma: Read 1,234 in a table as 1.234, where no cell settles the decimal mark.
     """
     with log_errors():
         found = open_log(log, parse_columns(columns), decimal_comma)

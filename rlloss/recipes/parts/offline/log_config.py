@@ -43,7 +43,7 @@ class LogConfig(RunConfig):
     columns: ColumnsSetting = ()
     """The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch. See rlloss inspect --help."""
     decimal_comma: bool = False
-    """Read 1,5 in a table as 1.5."""
+    """Read 1,234 in a table as 1.234, where no cell settles the decimal mark."""
     reward: FunctionSetting = ""
     """reward(state, action, next_state), as module:function, in place of the log's. It can read state["Heat"]."""
     history: int = 1
