@@ -3,6 +3,7 @@
 import rlloss.data as data
 import rlloss.extending as extending
 import rlloss.functional as functional
+import rlloss.language as language
 import rlloss.modules as modules
 import rlloss.optim as optim
 from rlloss.algorithms.cql import CQLLoss
@@ -165,6 +166,7 @@ __all__ = [
     "frozen",
     "functional",
     "gradient_report",
+    "language",
     "modules",
     "optim",
     "total",

@@ -1,19 +1,28 @@
 """The norm of gradients, and clipping by it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlloss._torch import flatten_dense, foreach_mul_, foreach_norm, tracing
+from rlloss.functional.ranks import is_distributed_tensor
 from rlloss.functional.shapes import widen
 
 # Up to this many numbers, joining the gradients costs less than a norm for each.
 _FEW = 1 << 18
 
 
+def _own_share(x: Any) -> Tensor:
+    return x.to_local() if is_distributed_tensor(x) else x
+
+
 def norm_of(gradients: list[Tensor]) -> Tensor:
-    """The joint Euclidean norm, in at least float32."""
+    """The joint Euclidean norm, in at least float32. That of sharded gradients is over all their shards."""
+    if shards := [x for x in gradients if is_distributed_tensor(x)]:
+        norm: Any = torch.nn.utils.get_total_norm(map(widen, shards))
+        gradients = [norm.full_tensor(), *(x for x in gradients if not is_distributed_tensor(x))]
     is_plain = all(x.dtype == torch.float32 and x.is_cpu and not x.is_sparse for x in gradients)
     if is_plain and not tracing() and sum(map(Tensor.numel, gradients)) < _FEW:
         return torch.linalg.vector_norm(flatten_dense(gradients))
@@ -28,5 +37,5 @@ def clip_(gradients: list[Tensor], limit: Tensor | float) -> Tensor:
     """Scale the gradients so that their joint norm is at most ``limit``, and return the norm that they had."""
     norm = norm_of(gradients)
     if isinstance(limit, Tensor) or limit < math.inf:
-        foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(norm.dtype))
+        foreach_mul_(list(map(_own_share, gradients)), (limit / (norm + 1e-6)).clamp(max=1).to(norm.dtype))
     return norm

@@ -1,8 +1,9 @@
 """From per-row terms to the numbers that a loss returns."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 from rlloss.batch.context import Context
@@ -11,15 +12,56 @@ from rlloss.functional.shapes import pad_right, widen
 from rlloss.functional.statistics import both, masked_mean, select
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
+Aggregate: TypeAlias = Literal["token", "sequence"] | int
 
 TD_ERROR = "td_error"
+# On a mask of sequences: the mask of tokens that it comes from.
+_TOKENS = "rlloss_tokens"
 
 
-class Masked(NamedTuple):
-    """A term that leaves out further rows. Its mean is over those that ``mask``, ``[*batch, ...]``, keeps."""
+def check_aggregate(aggregate: Any) -> Aggregate:
+    if aggregate not in ("token", "sequence") and not (type(aggregate) is int and aggregate > 0):
+        raise ValueError(f"aggregate must be 'token', 'sequence' or a length of at least 1, not {aggregate!r}.")
+    return aggregate
 
-    value: Tensor
-    mask: Tensor | None
+
+class Masked:
+    """A term that leaves out further rows. Its mean is over those that ``mask``, ``[*batch, ...]``, keeps.
+
+    It unpacks as ``value, mask``. For a number per token, ``[*batch, T]``, ``aggregate`` chooses the mean:
+
+    - ``"token"``: over all tokens that count, in all micro-batches and on all ranks.
+    - ``"sequence"``: over the sequences, of each one's own mean.
+    - A length: over the sequences, of each one's sum divided by that length.
+
+    With the last two it holds a number for each sequence, and a sequence without a token counts nowhere.
+
+    >>> value, mask = Masked(torch.tensor([[1.0, 3.0, 9.0]]), torch.tensor([[True, True, False]]), "sequence")
+    >>> value, mask
+    (tensor([2.]), tensor([True]))
+    """
+
+    def __init__(self, value: Tensor, mask: Tensor | None, aggregate: Aggregate = "token") -> None:
+        if check_aggregate(aggregate) != "token":
+            if mask is None or mask.shape != value.shape:
+                raise ValueError(f"aggregate={aggregate!r} needs a mask of the term's own shape, {list(value.shape)}.")
+            tokens, count = mask, mask.sum(-1)
+            length = count.clamp_min(1) if isinstance(aggregate, str) else aggregate
+            value, mask = select(widen(value), tokens).sum(-1) / length, count > 0
+            if not torch.compiler.is_compiling():
+                vars(mask)[_TOKENS] = tokens
+        self.value, self.mask = value, mask
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.value, self.mask))
+
+    def __repr__(self) -> str:
+        return f"Masked({self.value!r}, {self.mask!r})"
+
+
+def identity_of(mask: Tensor | None) -> tuple[int, int]:
+    """What is equal for two masks that are known to be, without reading them."""
+    return id(getattr(mask, _TOKENS, mask)), getattr(mask, "ndim", 0)
 
 
 Terms: TypeAlias = Mapping[str, Tensor | Masked]
@@ -32,7 +74,6 @@ def is_objective(name: Any) -> bool:
 def total(output: Mapping[str, Tensor]) -> Tensor:
     """The sum of the objectives in a loss's output: its entries named ``loss`` or ``loss_*``.
 
-    >>> import torch
     >>> total({"loss_a": torch.tensor(1.0), "loss_b": torch.tensor(2.0), "a/entropy": torch.tensor(9.0)})
     tensor(3.)
     """
@@ -49,7 +90,7 @@ def per_row(ctx: Context, x: Tensor) -> Tensor:
 
 def reduce_term(ctx: Context, name: str, term: Tensor | Masked, weight: Tensor | None) -> Tensor:
     """Mask and reduce one term. ``weight`` holds the rows' priority weights, which only objectives get."""
-    x, mask = term if isinstance(term, Masked) else (term, None)
+    x, mask = (term.value, term.mask) if isinstance(term, Masked) else (term, None)
     if not isinstance(x, Tensor):
         raise TypeError(f"The term {name!r} must be a tensor, not a {type(x).__name__}.")
     objective, reduction, mask = is_objective(name), ctx.reduction, both(ctx.mask_for(x), mask)

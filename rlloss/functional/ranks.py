@@ -67,6 +67,15 @@ def active_piece() -> Any:
     return _thread.piece
 
 
+def is_alone() -> bool:
+    return _thread.is_alone
+
+
+def is_distributed_tensor(x: Any) -> bool:
+    """Whether ``x`` is a ``DTensor``, as FSDP2's parameters and gradients are. Importing that class is slow."""
+    return type(x) is not Tensor and hasattr(type(x), "full_tensor")
+
+
 def is_joint() -> bool:
     """Whether the rows at hand are only a share of the batch."""
     return _thread.piece is not None or active_group() is not None
@@ -136,7 +145,7 @@ def joint_gradient(gradients: Sequence[Tensor | None], parameters: Sequence[Tens
 
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Replace each gradient by its mean over the ranks, in one exchange."""
+    """Replace each gradient by its mean over the ranks, in one exchange. FSDP has averaged its own."""
     gradients = [p.grad for p in parameters if p.grad is not None] if rank_count() > 1 else []
-    if gradients:
+    if gradients := [x for x in gradients if not is_distributed_tensor(x)]:
         foreach_copy_(gradients, unflatten(joint_gradient(gradients, gradients), gradients))

@@ -14,7 +14,16 @@ from rlloss.plumbing.keys import Key, accepted, under_next
 from rlloss.testing.probe import Probe, Result, blaming, failure, require_same
 
 # Entries that count when they are there, and so are not listed in in_keys.
-OPTIONAL = ("truncated", "is_init", "traj_ids", "index", "steps_to_next_obs", "priority_weight", "action_mask")
+OPTIONAL = (
+    "truncated",
+    "is_init",
+    "traj_ids",
+    "index",
+    "steps_to_next_obs",
+    "priority_weight",
+    "action_mask",
+    "token_log_prob",
+)
 
 
 def keys_by_name(module: nn.Module) -> dict[str, set[Key]]:

@@ -20,6 +20,7 @@ PACKAGES = [
     ".recipes",
     ".training",
     ".extending",
+    ".language",
     *(f".recipes.parts.{name}" for name in parts.__all__),
 ]
 

@@ -13,7 +13,7 @@ from rlloss.batch.pieces import Piece, Split
 from rlloss.core.backward import Backward
 from rlloss.core.broadcasts import checked_terms
 from rlloss.core.loss import Loss
-from rlloss.core.reduction import TD_ERROR, Masked, is_objective, objectives, total
+from rlloss.core.reduction import TD_ERROR, Masked, identity_of, is_objective, objectives, total
 from rlloss.core.rollback import Statistics
 from rlloss.functional.ranks import alone, as_piece, rank_count, reduce_ranks
 from rlloss.functional.shapes import pad_right, widen
@@ -32,14 +32,14 @@ class _Streamed(Piece):
 
 
 def _unpacked(term: Any) -> tuple[Any, Tensor | None]:
-    return term if isinstance(term, Masked) else (term, None)
+    return (term.value, term.mask) if isinstance(term, Masked) else (term, None)
 
 
 def _share_a_denominator(ctx: Context, terms: dict[str, Any]) -> bool:
     parts = [_unpacked(terms[name]) for name in objectives(terms)]
     if not all(isinstance(x, Tensor) and x.ndim for x, _ in parts):
         return False
-    return len({(id(ctx.mask_for(x)), id(mask)) for x, mask in parts}) == 1
+    return len({(id(ctx.mask_for(x)), identity_of(mask)) for x, mask in parts}) == 1
 
 
 def _denominator(ctx: Context, term: Any, weight: Tensor | None) -> Tensor:
@@ -85,6 +85,7 @@ def streamed(
         first = objectives(output)[0]
         if not sums:  # A guess at the total, so that the gradients have their usual size on the way.
             guess = split.count * torch.where(denominators[first] > 0, denominators[first], piece.batch.numel())
+            guess = reduce_ranks(guess) / rank_count()  # FSDP averages before the factor comes.
         backward.add(total(output) * (denominators[first] / guess))
         for name, x in output.items():
             sums[name] = sums.get(name, 0) + denominators[name] * torch.stack([x.detach(), torch.ones_like(x)])
