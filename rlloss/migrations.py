@@ -6,12 +6,13 @@ A pickle names modules, and some have moved. Open an older one with
 
 import importlib
 import itertools
+import json
 import pickle
 from collections.abc import Mapping
 from typing import IO, Any
 
-#: Of a run's files. Version 2 keeps an environment's images and action masks.
-FORMAT_VERSION = 2
+#: Of a run's files. Version 2 keeps an environment's images and action masks, and version 3 scales its actions.
+FORMAT_VERSION = 3
 
 # The old modules that a pickle or a stored setting can name, each with those that hold its names now.
 _MOVED = {
@@ -81,6 +82,10 @@ _FORMER: dict[str, dict[str, Any]] = {
         "weight_decay": 0.0,
     },
 }
+# How environments were prepared up to each format version.
+_PREPARED: dict[int, dict[str, Any]] = {1: {"raw_env": True}, 2: {"scale_actions": False, "frame_stacks": False}}
+# The defaults that have changed, as they were in version 2.
+_DEFAULTS: dict[str, dict[str, Any]] = {"dreamer-v3": {"sample_state": True}}
 _RENAMED = {"random_frames": "warmup_frames", "prefill_frames": "warmup_frames"}
 # The buffers that a class has gained, which are empty in its older pickles.
 _GAINED = {"CloningQPolicyLoss": ("half_range",)}
@@ -113,7 +118,7 @@ def pickled_module(kind: type, state: dict[str, Any]) -> dict[str, Any]:
 
 def former_settings(recipe: str) -> dict[str, Any]:
     """The values, other than today's defaults, that an older run of ``recipe`` may go on with."""
-    return {"raw_env": True, **_FORMER.get(recipe, {})}
+    return _PREPARED[1] | _PREPARED[2] | _FORMER.get(recipe, {}) | _DEFAULTS.get(recipe, {})
 
 
 def _setting(value: Any) -> Any:
@@ -128,12 +133,29 @@ def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {_RENAMED.get(name, name): _setting(value) for name, value in stored.items()}
 
 
+def _atari_limit(config: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 counted an Atari game's time limit in the emulator's frames, of which a step has four."""
+    if config.get("raw_env") or not config.get("env", "").rpartition(":")[2].startswith("ALE/"):
+        return {}
+    given = config.get("env_kwargs", {})
+    options = json.loads(given) if isinstance(given, str) else given
+    if (limit := options.get("max_episode_steps") or 0) <= 0 or options.get("obs_type") == "ram":
+        return {}
+    options = options | {"max_episode_steps": -(-limit // 4)}
+    return {"env_kwargs": json.dumps(options) if isinstance(given, str) else options}
+
+
 def run_file(content: dict[str, Any]) -> dict[str, Any]:
     """The content of one of a run's files, of any version, as the present one would have it."""
+    version = content["format_version"]
+    if version < 3 and "ranks" in content:  # No n-step rows were waiting in a checkpoint.
+        content = content | {"shared": {"n_steps": {}} | content["shared"]}
     if not isinstance(content.get("config"), dict):
         return content
     config = _FORMER.get(content.get("recipe", ""), {}) | settings(content["config"])
-    return content | {"config": config | ({"raw_env": True} if content["format_version"] == 1 else {})}
+    for last, prepared in _PREPARED.items():
+        config |= prepared if version <= last else {}
+    return content | {"config": config | (_atari_limit(config) if version < 3 else {})}
 
 
 def updates_made(config: Any, frames: int, processes: int) -> int:

@@ -20,10 +20,12 @@ from rlloss.recipes.loading import evaluate_run
 from rlloss.recipes.parts.offline.data import log_errors, relabel, spaces_of
 from rlloss.recipes.parts.offline.log_config import parse_columns
 from rlloss.training.comparison import group_runs, plot_groups, score_table
-from rlloss.training.config import RunError
+from rlloss.training.config import RunError, check_fields
 from rlloss.training.files import read_json
 from rlloss.training.folders import folder_of, stored_config
 from rlloss.training.functions import load_function
+
+PICTURES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".svgz", ".eps", ".ps", ".tif", ".tiff", ".webp")
 
 
 def _take(name: str, flags: Sequence[str]) -> tuple[list[str] | None, list[str]]:
@@ -40,9 +42,9 @@ def _score(result: dict[str, Any], episodes: int) -> str:
     if "eval_return_mean" not in result:
         return "not measured, for lack of --env"
     digits = 1 if abs(result["eval_return_mean"]) >= 10 else 2
-    return (
-        f"{result['eval_return_mean']:.{digits}f} +/- {result['eval_return_std']:.{digits}f} over {episodes} episodes"
-    )
+    score = f"{result['eval_return_mean']:.{digits}f} +/- {result['eval_return_std']:.{digits}f}"
+    sampled = " (with a sampled latent state; an export takes its mode)" if result.get("eval_samples_state") else ""
+    return f"{score} over {episodes} episodes{sampled}"
 
 
 def _defaults(kind: Any, preset: list[str] | None, earlier: list[str] | None) -> Any:
@@ -58,6 +60,7 @@ def _defaults(kind: Any, preset: list[str] | None, earlier: list[str] | None) ->
 
 def train(name: str, flags: Sequence[str]) -> None:
     recipe, label = recipe_module(name), Path(name).name.removesuffix(".py")
+    check_fields(recipe.Config)
     preset, flags = _take("--preset", flags)
     earlier, flags = _take("--from", flags)
     seeds, flags = (None, flags) if hasattr(recipe.Config, "seeds") else _take("--seeds", flags)
@@ -72,13 +75,24 @@ def train(name: str, flags: Sequence[str]) -> None:
         return tyro.cli(recipe.Config, args=flags, default=default, prog=f"rlloss train {name}", description=about)
 
     given, folders = parse(_defaults(recipe.Config, preset, earlier)), []
-    for seed in [given.seed] if seeds is None else map(int, seeds):
-        config = dataclasses.replace(given, seed=seed)
-        folder = folder_of(label, config) / f"seed{seed}" if seeds and given.out else folder_of(label, config)
-        if seeds and not (folder / "config.json").exists():
-            config.resume = False  # The command stopped before this seed's turn.
-        if config.resume:  # The flags that are not repeated keep the run's values.
-            config = parse(stored_config(folder, name if name in RECIPES else None, recipe.Config))
+
+    def folder_for(seed: int) -> Path:
+        folder = folder_of(label, dataclasses.replace(given, seed=seed))
+        return folder / f"seed{seed}" if seeds and given.out else folder
+
+    def stored(folder: Path) -> Any:
+        """The flags that are not repeated keep the run's values."""
+        return parse(stored_config(folder, name if name in RECIPES else None, recipe.Config))
+
+    numbers = [given.seed] if seeds is None else [int(seed) for seed in seeds]
+    siblings = [*map(folder_for, numbers), *(sorted(Path(given.out).glob("seed*")) if given.out else ())]
+    started = [folder for folder in siblings if (folder / "config.json").exists()]
+    for seed in numbers:
+        config, folder = dataclasses.replace(given, seed=seed), folder_for(seed)
+        if given.resume and seeds and started and folder not in started:  # The command stopped before this seed's turn.
+            config = dataclasses.replace(stored(started[0]), seed=seed, resume=False)
+        elif given.resume:
+            config = stored(folder)
         summary = recipe.train(dataclasses.replace(config, out=folder))
         if summary is None:
             raise RunError(f"train(config) of {name} returned nothing. End it with return run.finish(policy).")
@@ -100,6 +114,7 @@ def evaluate(
     device: str = "cpu",
     recipe: str | None = None,
     video: Path | None = None,
+    eval_steps: int | None = None,
 ) -> None:
     """Score a run's saved policy on fresh episodes, without exploration.
 
@@ -111,8 +126,10 @@ def evaluate(
         device: Where the policy runs.
         recipe: The file or module of the recipe, if it is your own.
         video: An .mp4 or .gif file to write the first episode to.
+        eval_steps: The most steps of an episode, or 0 for no limit; by default the run's.
     """
-    result = evaluate_run(run, env=env, episodes=episodes, seed=seed, device=device, recipe=recipe, video=video)
+    options: dict[str, Any] = {"device": device, "recipe": recipe, "video": video, "eval_steps": eval_steps}
+    result = evaluate_run(run, env=env, episodes=episodes, seed=seed, **options)
     print(f"Return: {_score(result, episodes)}.")
     if "frames" in result:
         print(f"The policy is from frame {result['frames']}.")
@@ -137,6 +154,8 @@ def compare(runs: list[Path], /, picture: Path = Path("comparison.png"), metric:
         picture: The file to draw in.
         metric: What to draw, such as eval_return.
     """
+    if picture.suffix.lower() not in PICTURES:
+        raise RunError(f"--picture must end in one of {', '.join(PICTURES)}, unlike {picture}.")
     print(score_table(groups := group_runs(runs)))
     plot_groups(groups, metric).savefig(picture)
     print(f"Picture: {picture}")
@@ -170,5 +189,10 @@ def carry_out(word: str, arguments: list[str]) -> int:
             tyro.cli(function, args=arguments, prog=f"rlloss {word}")
     except (RunError, MissingExtraError, OSError, torch.OutOfMemoryError) as error:
         print(f"rlloss: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):  # The CPU has no OutOfMemoryError.
+            raise
+        print(f"rlloss: Out of memory. Lower the networks' sizes or the batch's. {error}", file=sys.stderr)
         return 1
     return 0

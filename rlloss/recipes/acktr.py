@@ -8,7 +8,7 @@ import rlloss
 from rlloss.modules import RunningMoments
 from rlloss.optim import KFAC
 from rlloss.recipes.parts.trust_region import TrustRegionConfig
-from rlloss.training import Run, RunError, make_policy, make_value, scale_rewards
+from rlloss.training import Ceiling, Run, RunError, Share, make_policy, make_value, scale_rewards
 
 __all__ = ["Config", "train"]
 
@@ -17,11 +17,11 @@ __all__ = ["Config", "train"]
 class Config(TrustRegionConfig):
     eigen: bool = False
     """Use EKFAC in place of K-FAC."""
-    decay: float = 0.05
+    decay: Share = 0.05
     """The share of the old factors in their running average."""
     critic: Literal["kfac", "adam"] = "kfac"
     """The value network's optimiser."""
-    critic_max_kl: float = 0.01
+    critic_max_kl: Ceiling = 0.01
     """For kfac: the bound on half the mean squared change of the value in one step."""
     critic_lr: float = 1e-3
     """For adam: the learning rate."""
@@ -30,8 +30,6 @@ class Config(TrustRegionConfig):
 
     def check(self) -> None:
         super().check()
-        if self.decay > 1:
-            raise RunError(f"--decay must be at most 1, not {self.decay}.")
         if self.cudagraphs or (self.compile and self.critic == "kfac"):
             raise RunError("K-FAC needs hooks, so acktr takes no --cudagraphs, and --compile only with --critic adam.")
 

@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import inspect
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +61,4 @@ def recipe_module(name: str) -> Any:
         )
     if not issubclass(module.Config, RunConfig):
         raise RunError(f"The Config of {name} must be a subclass of rlloss.training.RunConfig.")
-    if "__dataclass_fields__" not in vars(module.Config) and inspect.get_annotations(module.Config):
-        warnings.warn(
-            f"The Config of {name} lacks @dataclass(kw_only=True), so its fields have no flags.", stacklevel=2
-        )
     return module

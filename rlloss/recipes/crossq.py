@@ -16,11 +16,13 @@ from rlloss.training import (
     OffPolicyConfig,
     Run,
     Spaces,
+    Widths,
     default_entropy,
     draw_batches,
     due_updates,
     make_buffer,
     mlp,
+    training_bytes,
 )
 
 __all__ = ["Config", "train"]
@@ -28,7 +30,7 @@ __all__ = ["Config", "train"]
 
 @dataclass(kw_only=True)
 class Config(OffPolicyConfig):
-    critic_hidden: tuple[int, ...] = (256, 256)
+    critic_hidden: Widths = (256, 256)
     """The widths of the critics' hidden layers. The paper's are 2048."""
     policy_delay: int = 3
     """The actor and the temperature move once in this many updates."""
@@ -37,6 +39,9 @@ class Config(OffPolicyConfig):
 
     tau: ClassVar[float] = 0.0  # type: ignore[misc]  # No targets, so no such setting.
     presets: ClassVar = {"mujoco": {"warmup_frames": 5000, "alpha": 0.2}}
+
+    def least_memory(self) -> int:
+        return training_bytes(self.hidden) + training_bytes(self.critic_hidden, 2 * self.batch_size, self.critics)
 
 
 class Critic(nn.Module):

@@ -7,20 +7,27 @@ import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import TensorDictPrioritizedReplayBuffer
-from torchrl.envs.transforms import MultiStepTransform
 from torchrl.modules import QValueActor
 
 import rlloss
 from rlloss.training import (
-    ImageFeatures,
+    Capacity,
+    Ceiling,
+    Copies,
+    NStepRows,
+    Rows,
     Run,
     RunError,
+    Share,
     Spaces,
     WarmupConfig,
+    Widths,
     draw_batches,
     due_updates,
     make_buffer,
     mlp,
+    on_images,
+    training_bytes,
 )
 
 __all__ = ["Config", "train"]
@@ -28,37 +35,37 @@ __all__ = ["Config", "train"]
 
 @dataclass(kw_only=True)
 class Config(WarmupConfig):
-    envs: int = 4
+    envs: Copies = 4
     """Copies of the environment, in each process."""
-    steps: int = 32
+    steps: Rows = 32
     """Steps of each copy between rounds of updates."""
     warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 0.5
     """Gradient updates for each frame that a process collects."""
-    buffer_size: int = 1_000_000
+    buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
-    batch_size: int = 128
+    batch_size: Rows = 128
     """Transitions in each update."""
-    hidden: tuple[int, ...] = (128, 128)
+    hidden: Widths = (128, 128)
     """The widths of the hidden layers."""
     lr: float = 1e-3
     """Adam's learning rate, which falls to zero over the run."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    tau: float = 0.01
+    tau: Share = 0.01
     """How far each update moves the target."""
-    n_steps: int = 5
+    n_steps: Rows = 5
     """How many rewards a target sums before it bootstraps."""
     double: bool = True
     """Let the trained network pick the next action that the target values."""
-    epsilon: float = 0.02
+    epsilon: Share = 0.02
     """The share of random actions, once it has fallen from 1."""
     exploration_frames: int = 10_000
     """The frames over which that share falls."""
     prioritized: bool = False
-    """Draw transitions by the size of their last error. A resumed run starts with equal priorities."""
-    max_grad_norm: float = 10.0
+    """Draw transitions by the size of their last error."""
+    max_grad_norm: Ceiling = 10.0
     """The largest gradient norm."""
 
     may_be_zero = ("gamma", "epsilon")
@@ -66,27 +73,23 @@ class Config(WarmupConfig):
         "cartpole": {"frames": 50_000, "n_steps": 3, "hidden": (256, 256), "lr": 2e-3, "batch_size": 64}
     }
 
-    def check(self) -> None:
-        super().check()
-        if self.epsilon > 1:
-            raise RunError(f"--epsilon must be at most 1, not {self.epsilon}.")
+    def least_memory(self) -> int:
+        return training_bytes(self.hidden, self.batch_size)
 
 
 def make_policy(config: Config, spaces: Spaces) -> nn.Module:
     if spaces.pixels:
-        network = nn.Sequential(
-            features := ImageFeatures(spaces.observation_shape), nn.Linear(features.size, spaces.choices)
-        )
+        network = on_images(spaces, lambda size: nn.Linear(size, spaces.choices))
     else:
         network = mlp(spaces.observation_size, config.hidden, spaces.choices)
     mask = "action_mask" if spaces.masked else None
-    return QValueActor(network, in_keys=[spaces.observation_key], spec=spaces.action_spec, action_mask_key=mask)
+    return QValueActor(network, in_keys=spaces.observation_keys, spec=spaces.action_spec, action_mask_key=mask)
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, and return what the run writes to ``summary.json``."""
     with Run("dqn", config) as run:
-        env = run.make_env(config.envs, images=True)
+        env = run.make_env(config.envs, images=True, vector=True)
         if not run.spaces.discrete or run.spaces.factors:
             raise RunError(f"dqn needs one discrete action, and {config.env} has another kind. Try ppo.")
         q = make_policy(config, run.spaces).to(run.device)
@@ -96,11 +99,10 @@ def train(config: Config) -> dict[str, Any]:
         if config.prioritized:
             options = {"storage": buffer.storage, "batch_size": config.batch_size}
             buffer = TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, **options)
-        run.track(loss=loss, optimizer=optimizer, buffer=buffer)
+        n_steps = NStepRows(config.n_steps, config.gamma)
+        run.track(loss=loss, optimizer=optimizer, buffer=buffer, n_steps=n_steps)
         run.watch(q)
         update = run.update(loss, optimizer, tau=config.tau, max_grad_norm=config.max_grad_norm)
-        # With these keys a row's "terminated" is that of the last step it sums, as its next observation is.
-        n_step = MultiStepTransform(config.n_steps, config.gamma, done_keys=["done"])
         epsilon = torch.ones((), device=run.device)
 
         def explore(action: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -114,14 +116,12 @@ def train(config: Config) -> dict[str, Any]:
         lower_epsilon()
         masks = ["action_mask"] if run.spaces.masked else []
         explorer = TensorDictSequential(q, TensorDictModule(explore, ["action", *masks], ["action"]))
-        state = [run.spaces.observation_key, *masks]
+        state = [*run.spaces.observation_keys, *masks]
         kept = [*state, "action", *(("next", key) for key in (*state, "reward", "terminated", "done"))]
         for rollout in run.collect(env, explorer, config.steps, random_frames=config.warmup_frames):
             lower_epsilon()
             run.anneal(optimizer, config.lr)
-            # The newest rows wait in the transform for the rewards that follow them.
-            rows = n_step.inv(rollout.select(*kept))
-            if rows is not None:
+            if (rows := n_steps(rollout.select(*kept))) is not None:
                 buffer.extend(rows.select(*kept, "steps_to_next_obs").reshape(-1))
             updates = due_updates(run, config) if len(buffer) else range(0)
             batches = (buffer.sample() for _ in updates) if config.prioritized else draw_batches(buffer, len(updates))

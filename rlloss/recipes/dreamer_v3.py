@@ -134,7 +134,7 @@ def train(config: Config) -> dict[str, Any]:
                     buffer.storage[:]["belief"][batch["index"].unbind(-1)] = batch["fresh_belief"]
             if updates and run.logging:
                 run.record(loss.diagnostics(batch))
-        summary = run.finish(policy)
+        summary = run.finish(policy, eval_samples_state=config.sample_state)
         if run.writes:
             with suppress(MissingExtraError):
                 draw_dream(run, model, policy, env)

@@ -19,6 +19,7 @@ from rlloss.recipes.loading import load
 from rlloss.recipes.parts.offline.networks import LogPolicy
 from rlloss.training.config import RunError
 from rlloss.training.envs.spaces import Spaces
+from rlloss.training.envs.units import EnvironmentPolicy
 from rlloss.training.files import write_atomically
 from rlloss.training.saving import probe_states
 
@@ -28,20 +29,21 @@ class _OnTensors(nn.Module):
 
     def __init__(self, policy: Any, spaces: Spaces) -> None:
         super().__init__()
-        self.policy, self.discrete, self.memory = policy, spaces.discrete and not spaces.factors, memory_keys(policy)
+        self.policy, self.memory = EnvironmentPolicy(policy, spaces), memory_keys(policy)
         self.inputs = [key for key in policy.in_keys if key in probe_states(spaces).keys() or key in self.memory]  # noqa: SIM118
         # A policy from a log takes and gives that log's columns.
         self.columns, named = (policy.inputs, policy.outputs) if isinstance(policy, LogPolicy) else ({}, {})
         self.inputs = [*self.columns, *self.inputs[1:]] if self.columns else self.inputs
         self.actions = list(named) or ["action"]
-        self.register_buffer("bounds", None if spaces.discrete else torch.tensor([spaces.low, spaces.high]))
+        # One that observes a dictionary takes its entries.
+        self.paths = {".".join(path): path for path, *_ in spaces.entries} if "observation" in self.inputs else {}
+        if self.paths:
+            self.inputs = [*self.paths, *(key for key in self.inputs if key != "observation")]
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        result = self.policy(TensorDict(dict(zip(self.inputs, inputs, strict=True)), inputs[0].shape[:1]))
-        action = result["action"]
-        if self.bounds is not None:
-            action = action.clamp(*self.bounds)  # type: ignore[misc]
-        result["action"] = action.argmax(-1) if self.discrete and action.ndim > 1 else action
+    def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
+        named = inputs[0] if isinstance(inputs[0], dict) else dict(zip(self.inputs, inputs, strict=True))
+        rows = named[self.inputs[0]].shape[:1]
+        result = self.policy(TensorDict({self.paths.get(name, name): x for name, x in named.items()}, rows))
         return *(result[key] for key in self.actions), *(result["next", key] for key in self.memory)
 
     def examples(self, spaces: Spaces, rows: int) -> tuple[Tensor, ...]:
@@ -52,7 +54,16 @@ class _OnTensors(nn.Module):
         if self.columns:
             parts = states["observation"].split([*self.columns.values()], -1)
             states.update({name: x.squeeze(-1).clone() for name, x in zip(self.columns, parts, strict=True)})
+        generator = torch.Generator().manual_seed(0)
+        for path, shape, choices in spaces.entries:
+            chosen = [torch.randint(first, last, (rows,), generator=generator) for first, last in choices]
+            x = torch.stack(chosen, -1) if chosen else torch.randn((rows, *shape), generator=generator)
+            states[".".join(path)] = x.reshape(rows, *shape)
         return tuple(states[key] for key in self.inputs)
+
+    def arguments(self, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
+        """By position, or in one dictionary if the environment has one, whose order nobody should have to know."""
+        return (dict(zip(self.inputs, inputs, strict=True)),) if self.paths else inputs
 
 
 def _as_onnx(program: Any, module: _OnTensors, inputs: tuple[Tensor, ...]) -> tuple[bytes, list[Tensor]]:
@@ -70,7 +81,8 @@ def export_run(run: str | Path, path: str | Path, *, recipe: Any = None) -> list
     """Write a run's policy, without exploration, as ONNX (``.onnx``) or with ``torch.export`` (``.pt2``).
 
     The file takes batches of any size, and is checked against the policy before it is written. It gives the action,
-    and then a recurrent policy's next state. Returns the names of its inputs. ``recipe`` is as for ``load_policy``.
+    and then a recurrent policy's next state. Returns the names of its inputs, which a ``.pt2`` file takes by
+    position, or in one dictionary if the environment observes one. ``recipe`` is as for ``load_policy``.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):
@@ -82,14 +94,17 @@ def export_run(run: str | Path, path: str | Path, *, recipe: Any = None) -> list
     module = _OnTensors(policy.requires_grad_(False), spaces).eval()
     with torch.no_grad(), exploring(ExplorationType.DETERMINISTIC), warnings.catch_warnings(action="ignore"):
         traced_on, checked_on = module.examples(spaces, 3), module.examples(spaces, 16)
-        expected, rows = module(*checked_on), torch.export.Dim.DYNAMIC
-        program = torch.export.export(module, traced_on, dynamic_shapes={"inputs": tuple({0: rows} for _ in traced_on)})
+        expected, shapes = module(*checked_on), torch.export.ShapesCollection()
+        for x in traced_on:
+            shapes[x] = {0: torch.export.Dim.DYNAMIC}
+        arguments = traced_on if path.suffix == ".onnx" else module.arguments(traced_on)  # ONNX names all inputs.
+        program = torch.export.export(module, arguments, dynamic_shapes=shapes)
         if path.suffix == ".onnx":
             content, found = _as_onnx(program, module, checked_on)
         else:
             torch.export.save(program, file := io.BytesIO())
             content = file.getvalue()
-            found = torch.export.load(io.BytesIO(content)).module()(*checked_on)
+            found = torch.export.load(io.BytesIO(content)).module()(*module.arguments(checked_on))
     for x, y in zip(expected, found, strict=True):
         if x.shape != y.shape or not torch.allclose(x.double(), y.double(), 1e-3, 1e-4):
             raise RunError("The exported policy does not act as the saved one, so nothing was written.")

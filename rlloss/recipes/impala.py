@@ -5,28 +5,40 @@ from typing import Any
 
 import rlloss
 from rlloss.modules import RunningMoments
-from rlloss.training import Run, RunConfig, collect_in_workers, make_policy, make_value
+from rlloss.training import (
+    Ceiling,
+    Copies,
+    Count,
+    Rows,
+    Run,
+    RunConfig,
+    Share,
+    Widths,
+    collect_in_workers,
+    make_policy,
+    make_value,
+)
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
 class Config(RunConfig):
-    workers: int = 2
+    workers: Count = 2
     """Processes that collect."""
-    envs: int = 16
+    envs: Copies = 16
     """Copies of the environment in each worker."""
-    steps: int = 20
+    steps: Rows = 20
     """Steps of each copy in a rollout, which makes one update."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the hidden layers."""
     lr: float = 3e-3
     """Adam's learning rate, which falls to zero over the run."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
     entropy_coeff: float = 0.01
     """The weight of the entropy bonus."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: Ceiling = 1.0
     """The largest gradient norm, for the actor and for the value network."""
 
     may_be_zero = ("gamma", "entropy_coeff")
@@ -36,7 +48,7 @@ class Config(RunConfig):
 def train(config: Config) -> dict[str, Any]:
     """Train, and return what the run writes to ``summary.json``."""
     with Run("impala", config) as run:
-        run.make_env(1, images=True)
+        run.make_env(1, images=True, vector=True)
         actor: Any = make_policy(config, run.spaces).to(run.device)
         observations: RunningMoments = actor.network[0]
         value = make_value(config, run.spaces, observations).to(run.device)

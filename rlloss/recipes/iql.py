@@ -14,7 +14,7 @@ from torchrl.modules import ValueOperator
 import rlloss
 from rlloss.recipes.parts import offline
 from rlloss.recipes.parts.offline import make_policy as make_policy
-from rlloss.training import TRANSITION, Run, RunError, draw_batches
+from rlloss.training import TRANSITION, Rows, Run, RunError, Share, draw_batches, training_bytes
 
 __all__ = ["Config", "train"]
 
@@ -25,13 +25,13 @@ CURVE_POINTS, CURVE_EPISODES = 10, 10
 class Config(offline.LogConfig):
     frames: int = 20_000
     """How many updates to make; no environment steps are trained on."""
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Transitions in each update."""
     lr: float = 1e-3
     """Adam's learning rate. The actor's falls to zero over the run."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    tau: float = 0.01
+    tau: Share = 0.01
     """How far each update moves the targets."""
     expectile: float = 0.7
     """How far above the mean of the logged actions' values the state value aims; 0.5 is the mean."""
@@ -41,6 +41,9 @@ class Config(offline.LogConfig):
     """Rewards are scaled so that the best and the worst episode differ by this much; 0 leaves them as they are."""
 
     may_be_zero = ("gamma", "beta", "return_range")
+
+    def least_memory(self) -> int:
+        return training_bytes(self.hidden) + training_bytes(self.critic_hidden or self.hidden, self.batch_size, 3)
 
     def check(self) -> None:
         super().check()

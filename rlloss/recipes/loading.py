@@ -15,6 +15,7 @@ from rlloss.training.config import RunConfig, RunError
 from rlloss.training.envs.factory import EnvSettings, names_a_function
 from rlloss.training.envs.gym_batch import GymBatch
 from rlloss.training.envs.spaces import Pixels, Spaces
+from rlloss.training.envs.units import EnvironmentPolicy
 from rlloss.training.evaluation import evaluate
 from rlloss.training.files import read_tensors
 from rlloss.training.processes import usable_device
@@ -32,8 +33,13 @@ def _check_probe(policy: nn.Module, probe: dict[str, Any], path: Path) -> None:
 
 
 def load(run: str | Path, device: Any, recipe: Any) -> tuple[nn.Module, dict[str, Any]]:
-    """The policy, and all that was stored with it."""
+    """The policy as its recipe makes it, and all that was stored with it."""
     path = Path(run) if Path(run).is_file() else Path(run) / "policy.pt"
+    if not path.exists() and path.with_name("config.json").exists():
+        raise RunError(
+            f"The run in {run} has saved no policy yet. It does at its first checkpoint after training begins: wait "
+            "for that, or if it has stopped, continue it with --resume."
+        )
     stored = read_tensors(path)
     if "weights" not in stored:
         raise RunError(f"{path} is not a saved policy. Pass the run's folder, or its policy.pt.")
@@ -54,11 +60,14 @@ def load(run: str | Path, device: Any, recipe: Any) -> tuple[nn.Module, dict[str
 def load_policy(run: str | Path, *, device: Any = "cpu", recipe: Any = None) -> nn.Module:
     """The policy that a run saved, given the run's folder or its ``policy.pt``.
 
-    It reads a flat float32 ``observation`` (or ``pixels``) from a ``TensorDict`` and writes ``action``. A stochastic
-    one samples, unless you call it under ``set_exploration_type(ExplorationType.DETERMINISTIC)``. A run of your own
-    recipe needs ``recipe``: its module, file or import path. A policy that is rebuilt differently is refused.
+    It reads a flat float32 ``observation``, ``pixels`` or a dictionary's entries from a ``TensorDict``, and writes the
+    ``action`` that the environment would execute, in its units. A stochastic one samples, unless you call it under
+    ``set_exploration_type(ExplorationType.DETERMINISTIC)``. A run of your own recipe needs ``recipe``: its module,
+    file or import path. A policy that is rebuilt differently is refused.
     """
-    return load(run, device, recipe)[0]
+    policy, stored = load(run, device, recipe)
+    spaces = Spaces(**stored["spaces"])
+    return EnvironmentPolicy(policy, spaces).eval() if spaces.low or spaces.start or spaces.entries else policy
 
 
 def _settings(stored: dict[str, Any], env: str | None) -> EnvSettings:
@@ -67,7 +76,8 @@ def _settings(stored: dict[str, Any], env: str | None) -> EnvSettings:
         raise RunError(f"The run's environment comes from code. If you trust it, pass --env {config.env}.")
     pixels, images = (Pixels(**form) if (form := stored.get(name)) else None for name in ("pixels", "images"))
     keywords = config.keywords() if env in (None, config.env) else {}
-    return EnvSettings(env or config.env, keywords, config.action_repeat, pixels, images, config.raw_env)
+    settings = EnvSettings.of(config, pixels, images)
+    return dataclasses.replace(settings, name=env or config.env, kwargs=keywords, scale_actions=False)
 
 
 def evaluate_run(
@@ -79,6 +89,7 @@ def evaluate_run(
     device: str = "cpu",
     recipe: Any = None,
     video: str | Path | None = None,
+    eval_steps: int | None = None,
 ) -> dict[str, float]:
     """Score a saved policy on fresh episodes, without exploration.
 
@@ -90,14 +101,19 @@ def evaluate_run(
         device: Where the policy runs.
         recipe: As for :func:`load_policy`.
         video: An .mp4 or .gif file to write the first episode to.
+        eval_steps: The most steps of an episode, or 0 for no limit; by default the run's.
 
     Returns:
         ``eval_return_mean``, ``eval_return_std`` and, if the run stored it, the ``frames`` that it had trained on.
+        ``eval_samples_state`` is there for a policy that samples its latent state.
     """
     if episodes < 1 or seed < 0:
         raise RunError(f"--episodes must be above 0 and --seed 0 or more, not {episodes} and {seed}.")
+    if (eval_steps or 0) < 0:
+        raise RunError(f"--eval-steps must be 0 or more, not {eval_steps}.")
     policy, stored = load(run, usable_device(str(device), 0), recipe)
-    settings, trained = _settings(stored, env), Spaces(**stored["spaces"])
+    settings, spaces = _settings(stored, env), Spaces(**stored["spaces"])
+    trained = spaces.unscaled()
     with contextlib.closing(GymBatch(settings)) as one:
         found = one.spaces
     if not stored["config"]["env"]:  # The bounds are the extremes of a log, and need only lie inside the true ones.
@@ -106,5 +122,11 @@ def evaluate_run(
             found = dataclasses.replace(found, low=trained.low, high=trained.high)
     if trained != found:
         raise RunError(f"The policy is for {trained}, and {settings.name} has {found}.")
-    score = evaluate(policy, settings, episodes, seed=seed, device=device, video=video)
+    names, others = ([".".join(path) for path, *_ in x.entries] for x in (trained, found))
+    if names and others and names != others:
+        raise RunError(f"The policy observes {names}, in that order, and {settings.name} gives {others}.")
+    steps = stored["config"].get("eval_steps", 0) if eval_steps is None else eval_steps
+    acting = EnvironmentPolicy(policy, dataclasses.replace(spaces, entries=(), start=()))
+    score = evaluate(acting, settings, episodes, seed=seed, device=device, video=video, steps=steps)
+    score |= {"eval_samples_state": True} if getattr(policy, "sample_state", False) else {}
     return score if stored.get("frames") is None else {**score, "frames": stored["frames"]}

@@ -5,36 +5,48 @@ from typing import Any, ClassVar
 
 import rlloss
 from rlloss.modules import RunningMoments
-from rlloss.training import Run, RunConfig, make_policy, make_value, minibatches, scale_rewards
+from rlloss.training import (
+    Ceiling,
+    Copies,
+    Rows,
+    Run,
+    RunConfig,
+    Share,
+    Widths,
+    make_policy,
+    make_value,
+    minibatches,
+    scale_rewards,
+)
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
 class Config(RunConfig):
-    envs: int = 16
+    envs: Copies = 16
     """Copies of the environment, in each process."""
-    steps: int = 128
+    steps: Rows = 128
     """Steps of each copy in a rollout."""
     epochs: int = 10
     """Passes over each rollout."""
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Rows in a minibatch."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the hidden layers."""
     log_std: float = 0.0
-    """Where the logarithm of a continuous action's deviation starts."""
+    """Where the logarithm of a continuous action's standard deviation starts, in half-ranges of the action."""
     lr: float = 1e-3
     """Adam's learning rate, which falls to zero over the run."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    lmbda: float = 0.95
+    lmbda: Share = 0.95
     """GAE's lambda."""
-    clip_epsilon: float = 0.2
+    clip_epsilon: Share = 0.2
     """How far the likelihood ratio may move from 1 and still earn."""
     entropy_coeff: float = 0.0
     """The weight of the entropy bonus."""
-    max_grad_norm: float = 0.5
+    max_grad_norm: Ceiling = 0.5
     """The largest gradient norm, for the actor and for the value network."""
 
     may_be_zero = ("gamma", "lmbda", "entropy_coeff")
@@ -59,7 +71,7 @@ class Config(RunConfig):
 def train(config: Config) -> dict[str, Any]:
     """Train, and return what the run writes to ``summary.json``."""
     with Run("ppo", config) as run:
-        env = run.make_env(config.envs, images=True)
+        env = run.make_env(config.envs, images=True, vector=True)
         actor: Any = make_policy(config, run.spaces).to(run.device)
         observations, returns = actor.network[0], RunningMoments(1).to(run.device)
         value = make_value(config, run.spaces, observations).to(run.device)

@@ -9,16 +9,16 @@ import rlloss
 from rlloss.modules import RunningMoments
 from rlloss.recipes.parts.curiosity import PIXELS, CuriosityConfig, convolutions, feature_size, input_shape, train_with
 from rlloss.recipes.parts.curiosity import make_policy as make_policy
-from rlloss.training import Spaces, mlp, orthogonal
+from rlloss.training import Spaces, Width, Widths, mlp, orthogonal
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
 class Config(CuriosityConfig):
-    features: int = 64
+    features: Width = 64
     """The outputs of the random network."""
-    predictor_hidden: tuple[int, ...] = ()
+    predictor_hidden: Widths = ()
     """The widths of the predictor's hidden layers; by default --hidden."""
 
     presets: ClassVar = {

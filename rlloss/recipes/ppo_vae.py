@@ -10,7 +10,7 @@ import rlloss
 from rlloss.modules import RunningMoments
 from rlloss.recipes.parts.curiosity import PIXELS, CuriosityConfig, convolutions, feature_size, input_shape, train_with
 from rlloss.recipes.parts.curiosity import make_policy as make_policy
-from rlloss.training import RunError, Spaces, mlp
+from rlloss.training import RunError, Spaces, Width, mlp
 
 __all__ = ["Config", "train"]
 
@@ -19,7 +19,7 @@ __all__ = ["Config", "train"]
 class Config(CuriosityConfig):
     pretrain_epochs: int = 4
     """Passes of the VAE alone over each warm-up rollout."""
-    latents: int = 16
+    latents: Width = 16
     """The size of the VAE's code."""
     reconstruction: Literal["mse", "ssim"] = "mse"
     """The reconstruction error; ssim needs --pixels."""

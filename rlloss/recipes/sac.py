@@ -29,7 +29,7 @@ class Config(OffPolicyConfig):
     alpha: float = 1.0
     """Where the learned temperature starts."""
     target_entropy: float | None = None
-    """What the temperature steers the entropy to; by default minus the action's size, for bounds of -1 and 1."""
+    """What the temperature steers the entropy to, for actions between -1 and 1; by default minus the action's size."""
 
     signed = ("target_entropy",)
     presets: ClassVar = {

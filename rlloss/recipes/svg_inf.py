@@ -13,16 +13,16 @@ from rlloss.recipes.parts.value_gradients import (
     make_value,
     transitions,
 )
-from rlloss.training import Run, draw_batches, make_buffer
+from rlloss.training import Ceiling, Copies, Rows, Run, draw_batches, make_buffer
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
 class Config(ValueGradientConfig):
-    envs: int = 8
+    envs: Copies = 8
     """Copies of the environment, in each process."""
-    steps: int = 10
+    steps: Rows = 10
     """Steps of each copy in a round: the most steps that the gradient runs through."""
     bootstrap: bool = True
     """End each round's steps in a learned value. Without it, set --steps to the length of an episode."""
@@ -34,7 +34,7 @@ class Config(ValueGradientConfig):
     """Adam's learning rate for the actor."""
     anneal: bool = True
     """Lower it to zero over the run."""
-    max_grad_norm: float = 10.0
+    max_grad_norm: Ceiling = 10.0
     """The clip of the norm of the actor's gradient."""
     kl_coeff: float = 0.2
     """Where the weight of the adaptive KL penalty starts; 0 is off."""

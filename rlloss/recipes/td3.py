@@ -12,6 +12,7 @@ import rlloss
 from rlloss.modules import DeterministicActor
 from rlloss.training import (
     TRANSITION,
+    Ceiling,
     OffPolicyConfig,
     Run,
     Spaces,
@@ -33,7 +34,7 @@ class Config(OffPolicyConfig):
     """The deviation of the noise on collected actions, in half-ranges of the action."""
     target_noise: float = 0.2
     """The deviation of the noise on the target's actions, in the same unit."""
-    noise_clip: float = 0.5
+    noise_clip: Ceiling = 0.5
     """The largest noise on the target's actions, in the same unit."""
 
     may_be_zero = (*OffPolicyConfig.may_be_zero, "exploration_noise", "target_noise", "noise_clip")

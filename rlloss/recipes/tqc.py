@@ -15,6 +15,7 @@ from rlloss.training import (
     Run,
     RunError,
     Spaces,
+    Width,
     default_entropy,
     draw_batches,
     due_updates,
@@ -27,7 +28,7 @@ __all__ = ["Config", "train"]
 
 @dataclass(kw_only=True)
 class Config(OffPolicyConfig):
-    quantiles: int = 25
+    quantiles: Width = 25
     """How many quantiles each critic predicts."""
     drop: int = 2
     """How many of the largest next quantiles the target leaves out, per critic."""
@@ -36,6 +37,10 @@ class Config(OffPolicyConfig):
 
     may_be_zero = (*OffPolicyConfig.may_be_zero, "drop")
     presets: ClassVar = {"mujoco": {"warmup_frames": 5000, "alpha": 0.2}}
+
+    def least_memory(self) -> int:
+        pairs = self.critics**2 * self.quantiles * (self.quantiles - self.drop)
+        return super().least_memory() + 4 * self.batch_size * pairs
 
     def check(self) -> None:
         super().check()

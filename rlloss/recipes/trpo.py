@@ -8,14 +8,14 @@ import rlloss
 from rlloss.modules import RunningMoments
 from rlloss.optim import TRPO
 from rlloss.recipes.parts.trust_region import TrustRegionConfig
-from rlloss.training import Run, make_policy, make_value, scale_rewards
+from rlloss.training import Copies, Run, make_policy, make_value, scale_rewards
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
 class Config(TrustRegionConfig):
-    envs: int = 8
+    envs: Copies = 8
     """Copies of the environment, in each process."""
     cg_iterations: int = 10
     """The most conjugate-gradient iterations of one step."""

@@ -7,9 +7,12 @@ from rlloss.training.comparison import group_runs, plot_groups, score_table
 from rlloss.training.config import RunConfig, RunError, WarmupConfig, WarmupFrames
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import GymBatch, Pixels, Spaces
+from rlloss.training.envs.units import ActionUnits
 from rlloss.training.evaluation import evaluate
 from rlloss.training.functions import FunctionSetting, load_function
-from rlloss.training.networks import ImageFeatures, mlp, on_policy_actor, orthogonal, orthogonal_mlp
+from rlloss.training.limits import Capacity, Ceiling, Copies, Count, Limits, Rows, Share, Width, Widths, training_bytes
+from rlloss.training.n_steps import NStepRows
+from rlloss.training.networks import ImageFeatures, mlp, on_images, on_policy_actor, orthogonal, orthogonal_mlp
 from rlloss.training.off_policy import (
     TRANSITION,
     OffPolicyConfig,
@@ -25,21 +28,32 @@ from rlloss.training.workers import collect_in_workers
 
 __all__ = [
     "TRANSITION",
+    "ActionUnits",
     "Callback",
+    "Capacity",
+    "Ceiling",
+    "Copies",
+    "Count",
     "EnvSettings",
     "FunctionSetting",
     "GymBatch",
     "ImageFeatures",
+    "Limits",
     "MissingExtraError",
+    "NStepRows",
     "OffPolicyConfig",
     "PictureBuffer",
     "Pixels",
+    "Rows",
     "Run",
     "RunConfig",
     "RunError",
+    "Share",
     "Spaces",
     "WarmupConfig",
     "WarmupFrames",
+    "Width",
+    "Widths",
     "collect_in_workers",
     "default_entropy",
     "draw_batches",
@@ -53,10 +67,12 @@ __all__ = [
     "make_value",
     "minibatches",
     "mlp",
+    "on_images",
     "on_policy_actor",
     "orthogonal",
     "orthogonal_mlp",
     "plot_groups",
     "scale_rewards",
     "score_table",
+    "training_bytes",
 ]

@@ -1,11 +1,11 @@
-"""A replay buffer for pictures, and reading any buffer's rows in pieces."""
+"""A replay buffer for pictures, and reading any buffer's rows in pieces, and its priorities."""
 
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import PrioritizedSampler, TensorDictReplayBuffer
 
 NEXT_PICTURE = ("next", "pixels")
 
@@ -62,3 +62,20 @@ def rows_at(buffer: Any, start: int, stop: int) -> TensorDictBase:
         index = torch.cartesian_prod(torch.arange(start, stop), torch.arange(rows.shape[1]))
         rows[NEXT_PICTURE] = buffer.next_pictures(index).cpu().unflatten(0, rows.shape)
     return rows
+
+
+def read_priorities(sampler: PrioritizedSampler, places: Tensor) -> dict[str, Any]:
+    """The sampler's state for these places of the flattened storage, in tensors and plain values."""
+    state = sampler.state_dict()
+    highest = None if (known := state["_max_priority"][0]) is None else float(known)
+    weights = torch.as_tensor(state["_sum_tree"][places.to(sampler.device)]).cpu()
+    return {"weights": weights, "highest": highest, "alpha": float(sampler.alpha), "beta": float(sampler.beta)}
+
+
+def write_priorities(sampler: PrioritizedSampler, stored: dict[str, Any]) -> None:
+    """Give the first places of the storage what :func:`read_priorities` returned."""
+    state, weights = sampler.state_dict(), stored["weights"].to(sampler.device)
+    for tree in ("_sum_tree", "_min_tree"):
+        state[tree][torch.arange(len(weights), device=weights.device)] = weights
+    highest = (None, None) if stored["highest"] is None else (torch.tensor(stored["highest"]), weights.argmax())
+    sampler.load_state_dict(state | {"_max_priority": highest, "_alpha": stored["alpha"], "_beta": stored["beta"]})

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torchrl.data import ReplayBuffer
+from torchrl.data import PrioritizedSampler, ReplayBuffer
 
 from rlloss.core.update import Update
 from rlloss.migrations import optimizer_state
 from rlloss.plumbing.torchrl_internals import write_position
 from rlloss.training import files
-from rlloss.training.buffers import rows_at
+from rlloss.training.buffers import read_priorities, rows_at, write_priorities
 from rlloss.training.config import RunError
 from rlloss.training.experience import Experience
+from rlloss.training.n_steps import NStepRows
 from rlloss.training.processes import Processes
 
 _HOW_IT_RUNS = ("name", "fused", "foreach", "capturable")
@@ -33,8 +34,9 @@ def _piece(shape: torch.Size) -> int:
 
 def _refill(buffer: Any, rows: TensorDict) -> None:
     buffer.empty()
-    # A buffer is sized to --frames, which a resumed run may lower.
-    buffer.storage.max_size = max(buffer.storage.max_size, rows.numel())
+    # A buffer is sized to --frames, and a storage of several dimensions rounds its size up.
+    if rows.numel() >= buffer.storage.max_size + rows.shape[1:].numel():
+        raise RunError(f"The run's buffer already holds {rows.numel()} rows, so --frames cannot be set this low.")
     for piece in rows.split(_piece(rows.shape)):
         buffer.extend(piece.transpose(0, buffer.dim_extend) if buffer.dim_extend else piece)
 
@@ -54,7 +56,11 @@ def state_of(component: Any) -> Any:
         for start in range(first, last, size):
             piece, at = rows_at(component, start, min(start + size, last)), (start - oldest) % length
             rows[at : at + len(piece)] = piece
-    return {"rows": rows.to_dict(), "batch_size": list(rows.batch_size)}
+    state = {"rows": rows.to_dict(), "batch_size": list(rows.batch_size)}
+    if isinstance(component.sampler, PrioritizedSampler):
+        places = torch.arange(shape.numel(), device="cpu").reshape(length, -1).roll(-oldest, 0).flatten()
+        state["priorities"] = read_priorities(component.sampler, places)
+    return state
 
 
 def restore(component: Any, state: Any) -> None:
@@ -63,6 +69,8 @@ def restore(component: Any, state: Any) -> None:
     elif isinstance(component, ReplayBuffer):
         if state is not None:
             _refill(component, TensorDict(state["rows"], state["batch_size"]))
+            if "priorities" in state:
+                write_priorities(component.sampler, state["priorities"])
     elif isinstance(component, torch.optim.Optimizer):
         state = optimizer_state(state, [len(group["params"]) for group in component.param_groups])
         # The run may go on with another device, or with CUDA graphs.
@@ -112,7 +120,7 @@ class Checkpoint:
                     "kept."
                 )
         states = {name: state_of(component) for name, component in self.components.items()}
-        own = [name for name, component in self.components.items() if isinstance(component, ReplayBuffer | Experience)]
+        own = [name for name, x in self.components.items() if isinstance(x, ReplayBuffer | Experience | NStepRows)]
         ranks = self.processes.gather_on_first({name: states.pop(name) for name in own})
         if self.processes.rank == 0:
             files.write_tensors(self.path, {**progress, "shared": states, "ranks": ranks})

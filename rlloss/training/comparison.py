@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlloss.plots.figures import new_figure
-from rlloss.training.config import ADJUSTABLE, RunError
+from rlloss.training.config import ADJUSTABLE, LEARNED_WITH, RunError
 from rlloss.training.files import read_json
 
 RESAMPLES = 2000
 # How a run was carried out does not make it another experiment.
-_SAME_EXPERIMENT = (ADJUSTABLE - {"frames", "set", "callbacks"}) | {"seed", "save_log"}
+_SAME_EXPERIMENT = (ADJUSTABLE - {*LEARNED_WITH, "eval_steps"}) | {"seed", "save_log"}
 
 
 class Interval(NamedTuple):
@@ -35,6 +35,19 @@ def interval(scores: np.ndarray) -> Interval:
     return Interval(interquartile_mean(scores), *np.percentile(interquartile_mean(scores[draws]), [2.5, 97.5], 0))
 
 
+def _distinct(folders: list[Path], runs: dict[Path, dict[str, Any]]) -> list[Path]:
+    """Without copies, and without repeats that a seed made identical. Of those, a finished one stays."""
+    seen, kept = set[Any](), set()
+    for folder in sorted(folders, key=lambda x: not (x / "summary.json").exists()):
+        summary, curve = folder / "summary.json", folder / "metrics" / "scalars" / "return.csv"
+        score = read_json(summary).get("eval_return_mean") if summary.exists() else None
+        outcome = runs[folder]["config"]["seed"], score, curve.exists() and curve.read_bytes()
+        if seen.isdisjoint(marks := {runs[folder].get("id", folder), outcome}):
+            kept.add(folder)
+        seen |= marks
+    return [folder for folder in folders if folder in kept]
+
+
 def group_runs(folders: Iterable[str | Path]) -> dict[str, list[Path]]:
     """The runs at or below these folders, by a label that names recipe, environment and the settings that differ."""
     runs: dict[Path, dict[str, Any]] = {}
@@ -51,7 +64,7 @@ def group_runs(folders: Iterable[str | Path]) -> dict[str, list[Path]]:
         differing = [name for name in config if any(peer.get(name, config[name]) != config[name] for peer in peers)]
         details = [f"{name}={config[name]}" for name in differing if name not in _SAME_EXPERIMENT]
         groups.setdefault(" ".join(filter(None, [run["recipe"], config["env"], *details])), []).append(folder)
-    return groups
+    return {label: _distinct(members, runs) for label, members in groups.items()}
 
 
 def score_table(groups: dict[str, list[Path]]) -> str:

@@ -1,24 +1,24 @@
 """The settings that all recipes share."""
 
 import dataclasses
+import inspect
 import json
 import math
+import sys
 import typing
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
 
 from rlloss import migrations
+from rlloss.training.limits import Copies, Count, Limits, Widths, training_bytes
 
 if TYPE_CHECKING:
     Importable: TypeAlias = Any
 else:
     Importable = str  # What the command line can parse. From Python, the object itself will do too.
-
-# Settings whose names hold one of these words are limits, which may be infinite.
-_LIMITS = ("max", "clip", "seconds")
 
 
 class RunError(Exception):
@@ -38,11 +38,15 @@ class RunConfig:
     """How many of the environment's steps each action lasts. Together they count as one frame."""
     raw_env: bool = False
     """Do no preprocessing: flatten images into vectors, and ignore action masks."""
+    scale_actions: bool = True
+    """The networks see each bounded continuous action between -1 and 1, whatever its unit in the environment."""
+    frame_stacks: bool = True
+    """A stack of colour frames is an image, and not a vector."""
     env_workers: bool = False
     """Step each copy of the environment in a process of its own, which pays for a slow simulator."""
     frames: int = 100_000
     """How many environment steps to train on, over all processes."""
-    seed: int = 0
+    seed: Annotated[int, Limits(0, 2**64 - 1)] = 0
     """Seeds the networks, the exploration and the environments."""
     out: Path | None = None
     """The run's folder; by default runs/RECIPE-ENV-seedSEED."""
@@ -64,24 +68,28 @@ class RunConfig:
     """Each a Callback or its class, as module:name."""
     save_log: bool = False
     """Write the experience to experience.npz, which offline-sac can learn from."""
-    eval_episodes: int = 100
+    eval_episodes: Copies = 100
     """How many fresh episodes the final score is the mean of."""
-    eval_every: int = 0
+    eval_steps: Annotated[int, Limits(0)] = 0
+    """The most steps of an evaluation episode, for an environment whose episodes may never end; 0 sets no limit."""
+    eval_every: Annotated[int, Limits(0)] = 0
     """Frames between evaluations during training, of up to 10 episodes each; 0 makes none."""
-    checkpoint_seconds: float = 60.0
+    checkpoint_seconds: Annotated[float, Limits(0, math.inf)] = 60.0
     """The time between checkpoints."""
-    threads: int = 1
+    threads: Count = 1
     """PyTorch's CPU threads. More pay only for large networks."""
     progress: bool = True
     """Show a progress bar."""
 
     #: Named settings that suit one task, chosen with ``--preset`` or :meth:`preset`.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    #: The numbers that may be zero. All others must be positive, except those in ``signed``.
+    #: The numbers that may be zero. All others must be positive, unless ``signed`` or their ``Limits`` say otherwise.
     may_be_zero: ClassVar[tuple[str, ...]] = ()
     signed: ClassVar[tuple[str, ...]] = ()
     #: The recipe's own fields that may change when a run is resumed.
     adjustable: ClassVar[tuple[str, ...]] = ()
+    #: Those of them that change only how the run is scored, and so need no further training.
+    scoring: ClassVar[tuple[str, ...]] = ()
     #: For a field that you add to your recipe with another default, the value that its earlier runs go on with.
     former: ClassVar[Mapping[str, Any]] = {}
 
@@ -92,23 +100,34 @@ class RunConfig:
             raise RunError(f"This recipe has no preset {name!r}. Its presets are: {', '.join(cls.presets) or 'none'}.")
         return cls(**{**cls.presets[name], **settings})
 
+    @classmethod
+    def _limits(cls, name: str, hint: Any) -> Limits:
+        owner = next((base for base in cls.__mro__ if name in inspect.get_annotations(base)), cls)
+        # Nothing is known of a setting of one's own, which may be a limit that infinity turns off.
+        limits = Limits() if owner.__module__.startswith("rlloss.") else Limits(most=math.inf)
+        declared = (x for each in (hint, *typing.get_args(hint)) for x in getattr(each, "__metadata__", ()))
+        limits = next((x for x in declared if isinstance(x, Limits)), limits)
+        if limits.least is None and name in (*cls.signed, *cls.may_be_zero, "warmup_frames"):
+            return Limits(-max(limits.most, sys.float_info.max) if name in cls.signed else 0, limits.most)
+        return limits
+
+    def least_memory(self) -> int:
+        """The bytes that the networks need at the least, whatever the environment."""
+        hints = typing.get_type_hints(type(self), include_extras=True)
+        return sum(training_bytes(getattr(self, name)) for name, hint in hints.items() if hint == Widths)
+
     def check(self) -> None:
         """Refuse numbers that cannot be meant."""
+        kind, hints = type(self), typing.get_type_hints(type(self), include_extras=True)
+        check_fields(kind)
         for name, value in vars(self).items():
-            for number in value if isinstance(value, tuple) else (value,):
-                if isinstance(number, bool) or not isinstance(number, int | float) or name in self.signed:
-                    continue
-                zero = name in (*self.may_be_zero, "seed", "checkpoint_seconds", "eval_every", "warmup_frames")
-                if math.isnan(number) or number < 0 or (number == 0 and not zero):
-                    own = not type(self).__module__.startswith("rlloss.")
+            limits = self._limits(name, hints.get(name))
+            for number in value if isinstance(value, tuple | list) else (value,):
+                is_number = isinstance(number, int | float) and not isinstance(number, bool)
+                if is_number and (problem := limits.problem(number)):
+                    own = number <= 0 and not kind.__module__.startswith("rlloss.")
                     hint = f" Your Config can allow it: list {name!r} in may_be_zero or in signed." if own else ""
-                    raise RunError(f"{flag(name)} must be {'0 or more' if zero else 'above 0'}, not {number}.{hint}")
-                if name in ("gamma", "lmbda", "tau", "clip_epsilon") and number > 1:
-                    raise RunError(f"{flag(name)} must be at most 1, not {number}.")
-                if number == math.inf and not any(word in name for word in _LIMITS):
-                    raise RunError(f"{flag(name)} must be finite.")
-        if self.seed >= 2**64:
-            raise RunError("--seed must be below 2^64.")
+                    raise RunError(f"{flag(name)} must be {problem}, not {number}.{hint}")
         self.keywords()
         if 0 < self.frames <= getattr(self, "warmup_frames", 0):
             warnings.warn("--warmup-frames is not below --frames, so nothing will be learned.", stacklevel=2)
@@ -153,9 +172,24 @@ ADJUSTABLE = {field.name for field in dataclasses.fields(RunConfig)} - {
     "env_kwargs",
     "action_repeat",
     "raw_env",
+    "scale_actions",
+    "frame_stacks",
     "seed",
     "save_log",
 }
+
+# Those of them that do change what it learns from then on.
+LEARNED_WITH = ("frames", "set", "callbacks")
+
+
+def check_fields(kind: type[RunConfig]) -> None:
+    """Refuse a class that is no dataclass of its own: its settings would have no flags, and would not be stored."""
+    if "__dataclass_fields__" in vars(kind):
+        return
+    hints = typing.get_type_hints(kind)
+    for name in inspect.get_annotations(kind):
+        if ClassVar not in (hints[name], typing.get_origin(hints[name])):
+            raise RunError(f"The setting {name!r} would be lost. Put @dataclass(kw_only=True) above its Config.")
 
 
 def flag(name: str) -> str:

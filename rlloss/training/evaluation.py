@@ -1,6 +1,5 @@
 """The score of a policy."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import GymBatch
 from rlloss.training.envs.spaces import Pixels
 
-# An environment without a time limit would let a good policy run for ever.
+# An environment without a time limit would let a good policy run for ever. An Atari game ends there by convention.
 LONGEST_EPISODE, LONGEST_GAME = 10_000, 27_000
 
 
@@ -32,6 +31,14 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def _time_limit(env: Any, settings: EnvSettings) -> int:
+    """The most steps of an episode, or 0 if nothing says."""
+    limits = [settings.kwargs.get("max_episode_steps"), env.spec and env.spec.max_episode_steps]
+    if env.has_wrapper_attr("_max_episode_steps"):  # A TimeLimit around an environment that has no spec.
+        limits.insert(0, env.get_wrapper_attr("_max_episode_steps"))
+    return next((x for x in limits if x and x > 0), LONGEST_GAME if settings.is_atari else 0)
+
+
 def evaluate(
     policy: nn.Module,
     env: str | EnvSettings,
@@ -41,24 +48,25 @@ def evaluate(
     device: Any = "cpu",
     pixels: Pixels | None = None,
     video: str | Path | None = None,
+    steps: int = 0,
 ) -> dict[str, float]:
     """The mean and deviation of the return over fresh episodes, without exploration.
 
     Each episode has a copy of the environment to itself: restarting early finishers would favour short episodes.
-    ``video`` names an .mp4 or .gif file for the first one.
+    ``video`` names an .mp4 or .gif file for the first one. With ``steps``, the return is that of at most so many.
     """
+    if video is not None and Path(video).suffix not in (".mp4", ".gif"):
+        raise RunError(f"The video's name must end in .mp4 or .gif, unlike {video}.")
     imageio = None if video is None else require("imageio.v2", "video")
     batch = GymBatch(env, episodes, seed=seed, device=device, pixels=pixels, render=video is not None)
     first, frames = batch.copies[0], list[Any]()
-    limit = (first.spec and first.spec.max_episode_steps) or (
-        LONGEST_GAME if batch.settings.is_atari else LONGEST_EPISODE
-    )
+    limit = steps or _time_limit(first, batch.settings)
     returns, modes = np.zeros(episodes), {module: module.training for module in policy.modules()}
     try:
         with torch.no_grad(), exploring(ExplorationType.DETERMINISTIC), _seeded(seed, torch.device(device)):
             policy.eval()
             state = batch.reset()
-            for _ in range(limit):
+            for _ in range(limit or LONGEST_EPISODE):
                 if imageio is not None and not batch.paused[0]:
                     frames.append(np.array(first.render()))
                 step, state = batch.step_and_maybe_reset(policy(state))
@@ -70,11 +78,10 @@ def evaluate(
         for module, mode in modes.items():
             module.training = mode
         batch.close()
-    if cut := int((~batch.paused).sum()):
-        warnings.warn(
-            f"{cut} of {episodes} evaluation episodes were cut short after {limit} steps. Set a time limit with "
-            "--env-kwargs '{\"max_episode_steps\": N}'.",
-            stacklevel=2,
+    if not limit and (cut := int((~batch.paused).sum())):
+        raise RunError(
+            f"{cut} of {episodes} evaluation episodes had not ended after {LONGEST_EPISODE} steps, so their return is "
+            "unknown. Say how many steps count with --eval-steps N, which train --resume and evaluate take."
         )
     if imageio is not None and video is not None:
         if frames[0].ndim != 3:

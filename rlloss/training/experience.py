@@ -8,6 +8,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlloss.training.envs.spaces import Spaces
+from rlloss.training.envs.units import ActionUnits
 from rlloss.training.files import write_atomically
 
 
@@ -18,15 +20,18 @@ class Experience:
         self._earlier: list[dict[str, Tensor]] = []
         self._batches: list[dict[str, Tensor]] = []
 
-    def add(self, batch: TensorDictBase, observation_key: str) -> None:
+    def add(self, batch: TensorDictBase, spaces: Spaces) -> None:
+        observation_key, action = spaces.observation_key, batch["action"].detach().cpu()
         columns = {
             "observations": batch[observation_key],
-            "actions": batch["action"],
+            "actions": ActionUnits(spaces)(action, batch.ndim),
             "rewards": batch["next", "reward"].squeeze(-1),
             "next_observations": batch["next", observation_key],
             "terminals": batch["next", "terminated"].squeeze(-1),
             "timeouts": batch["next", "truncated"].squeeze(-1),
         }
+        if spaces.vector_size:
+            columns |= {"vectors": batch["observation"], "next_vectors": batch["next", "observation"]}
         self._batches.append({name: x.detach().to("cpu", copy=True) for name, x in columns.items()})
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,6 +22,11 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save fails again as it closes.
+        if not isinstance(cause, OSError):
+            raise
+        raise RunError(f"{path} cannot be written, and stays as it was: {cause.strerror or cause}.") from error
     finally:
         partial.unlink(missing_ok=True)
 

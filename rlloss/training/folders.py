@@ -1,6 +1,7 @@
 """Which folder a run uses, and whether it may."""
 
 import re
+import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rlloss.migrations import former_settings
-from rlloss.training.config import ADJUSTABLE, RunConfig, RunError, flag
-from rlloss.training.files import read_json, read_tensors
+from rlloss.training.config import ADJUSTABLE, LEARNED_WITH, RunConfig, RunError, flag
+from rlloss.training.files import read_json, read_tensors, write_json
 
 _RESULTS = ("policy.pt", "summary.json", "experience.npz", "curve.png")
 _RUN_FILES = ("config.json", "checkpoint.pt", "metrics", *_RESULTS)
@@ -82,3 +83,27 @@ def check_folder(folder: Path, recipe: str, config: RunConfig) -> None:
     for name, value in config.to_json().items():
         if name not in ADJUSTABLE | set(config.adjustable) and before[name] != value:
             raise RunError(f"The run in {folder} has {flag(name)} {before[name]}, and cannot go on with {value}.")
+
+
+def check_label(folder: Path, config: RunConfig, frames: int) -> None:
+    """Refuse to file a run that has trained no further, since ``frames``, under settings that it never had."""
+    before, now = stored_config(folder, None, type(config)).to_json(), config.to_json()
+    ends_early = not (folder / "summary.json").exists() and frames <= config.frames
+    for name in (*LEARNED_WITH, *(name for name in config.adjustable if name not in config.scoring)):
+        if before[name] != now[name] and not (name == "frames" and ends_early):
+            raise RunError(
+                f"The run in {folder} has trained with {flag(name)} {before[name]}, and --frames {config.frames} "
+                f"leaves nothing to train with {now[name]}. Raise --frames by a batch or more, or start another run."
+            )
+
+
+def identity(folder: Path, resumes: bool) -> str:
+    """A random name, which a run keeps when it is resumed or copied."""
+    return (resumes and read_json(folder / "config.json").get("id")) or uuid.uuid4().hex
+
+
+def write_label(folder: Path, recipe: str, config: RunConfig, run_id: str) -> None:
+    """Write ``config.json``. The run is unfinished from then on."""
+    (folder / "summary.json").unlink(missing_ok=True)
+    about = {"recipe": recipe, "id": run_id, "built_in": is_built_in(type(config)), "config": config.to_json()}
+    write_json(folder / "config.json", about)

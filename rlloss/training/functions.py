@@ -9,7 +9,8 @@ from torch import Tensor
 from rlloss.dynamics.transitions import TransitionFunction, evaluate
 from rlloss.logs.rewards import by_name
 from rlloss.training.config import RunError, flag
-from rlloss.training.envs.gym_batch import Spaces
+from rlloss.training.envs.spaces import Spaces
+from rlloss.training.envs.units import ActionUnits
 
 if TYPE_CHECKING:
     FunctionSetting: TypeAlias = str | TransitionFunction
@@ -27,10 +28,17 @@ def pendulum_reward(state: Tensor, action: Tensor, next_state: Tensor) -> Tensor
     return -(torch.atan2(sin, cos).square() + 0.1 * velocity.square() + 0.001 * action[..., 0].clamp(-2, 2).square())
 
 
+def _in_units(fn: TransitionFunction, units: ActionUnits) -> TransitionFunction:
+    return lambda state, action, next_state: fn(state, units.to_environment(action), next_state)
+
+
 def load_function(
     name: str, setting: FunctionSetting, spaces: Spaces, device: torch.device, *, differentiable: bool = False
 ) -> TransitionFunction | None:
-    """The function that the setting ``name`` stands for, tried once so that a mistake shows before any training."""
+    """The function that the setting ``name`` stands for, tried once so that a mistake shows before any training.
+
+    It is called with actions as ``spaces`` bounds them, and the user's function gets them in the environment's units.
+    """
     if not setting:
         return None
     try:
@@ -42,6 +50,8 @@ def load_function(
         ) from error
     if named := spaces.columns:
         fn = by_name(fn, named["observations"] + named["exogenous"], named["actions"])
+    if spaces.units:
+        fn = _in_units(fn, ActionUnits(spaces, device))
     sizes = spaces.observation_size, spaces.action_size, spaces.observation_size
     # As many rows as no vector has entries, so that indexing the wrong dimension shows.
     inputs = [torch.ones(sum(sizes), size, device=device, requires_grad=differentiable) for size in sizes]

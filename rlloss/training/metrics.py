@@ -25,8 +25,13 @@ class Metrics:
         self._pending: dict[str, list[Any]] = defaultdict(list)
         self._loggers: list[Any] = []
 
-    def open(self, folder: Path, frames: int, *, tensorboard: bool, logger: str = "") -> None:
-        """Start writing, after dropping what a killed run logged beyond its checkpoint at ``frames``."""
+    def open(
+        self, folder: Path, frames: int, *, tensorboard: bool, logger: str = "", run_id: str | None = None
+    ) -> None:
+        """Start writing, after dropping what a killed run logged beyond its checkpoint at ``frames``.
+
+        Weights & Biases goes on with the run of the same ``run_id``.
+        """
         for path in (folder / "metrics").rglob("*.csv"):
             lines = path.read_text().splitlines(keepends=True)
             kept = "".join(line for line in lines if line.endswith("\n") and int(line.split(",")[0]) <= frames).encode()
@@ -39,7 +44,7 @@ class Metrics:
             self._loggers.append(TensorboardLogger("tensorboard", log_dir=str(folder)))
         if logger:
             try:
-                self._loggers.append(get_logger(logger, str(folder / logger), folder.name))
+                self._loggers.append(get_logger(logger, str(folder / logger), folder.name, wandb_kwargs={"id": run_id}))
             except (ImportError, NotImplementedError) as error:
                 raise RunError(f"--logger {logger} cannot be used: {error}") from error
 

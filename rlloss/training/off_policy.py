@@ -15,6 +15,7 @@ from rlloss.modules import EnsembleMLP
 from rlloss.plumbing.entries import split_rows
 from rlloss.training.config import WarmupConfig
 from rlloss.training.envs.gym_batch import Spaces
+from rlloss.training.limits import Capacity, Copies, Count, Rows, Share, Widths, training_bytes
 from rlloss.training.run import Run
 
 TRANSITION = ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "terminated")]
@@ -23,30 +24,33 @@ DRAWN_AT_ONCE = 32
 
 @dataclass(kw_only=True)
 class OffPolicyConfig(WarmupConfig):
-    envs: int = 1
+    envs: Copies = 1
     """Copies of the environment, in each process."""
-    steps: int = 20
+    steps: Rows = 20
     """Steps of each copy between rounds of updates."""
     warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 1.0
     """Gradient updates for each frame that a process collects."""
-    buffer_size: int = 1_000_000
+    buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Transitions in each update."""
-    hidden: tuple[int, ...] = (256, 256)
+    hidden: Widths = (256, 256)
     """The widths of the hidden layers."""
-    critics: int = 2
+    critics: Count = 2
     """How many critics there are."""
     lr: float = 1e-3
     """Adam's learning rate."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    tau: float = 0.005
+    tau: Share = 0.005
     """How far each update moves the targets."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = ("gamma",)
+
+    def least_memory(self) -> int:
+        return super().least_memory() + training_bytes(self.hidden, self.batch_size, self.critics)
 
 
 def make_critics(run: Run, config: OffPolicyConfig) -> nn.Module:

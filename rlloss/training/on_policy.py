@@ -13,7 +13,7 @@ from rlloss.functional import discounted_scan
 from rlloss.modules import RunningMoments
 from rlloss.plumbing.entries import split_rows
 from rlloss.training.envs.gym_batch import Spaces
-from rlloss.training.networks import ImageFeatures, on_policy_actor, orthogonal_mlp
+from rlloss.training.networks import on_images, on_policy_actor, orthogonal_mlp
 
 # The discounted sum at the end of the last rollout, for each environment. A resumed run starts new episodes.
 _sums: WeakKeyDictionary[RunningMoments, Tensor] = WeakKeyDictionary()
@@ -46,19 +46,19 @@ def minibatches(rows: TensorDictBase, size: int, epochs: int) -> Iterator[Tensor
 def make_policy(config: Any, spaces: Spaces) -> nn.Module:
     """An actor with the widths ``config.hidden``, whose ``network[0]`` is a normaliser, or convolutions for images."""
     # The normaliser is part of the policy, so that a saved one takes raw observations.
-    first = (
-        ImageFeatures(spaces.observation_shape) if spaces.pixels else RunningMoments(spaces.observation_size, clip=10)
-    )
-    network = nn.Sequential(first, _head(config, spaces, first, spaces.action_size, 0.01))
+    observations = RunningMoments(1 if spaces.pixels else spaces.observation_size, clip=10)
+    network = _network(config, spaces, observations, spaces.action_size, 0.01)
     return on_policy_actor(network, spaces, log_std=getattr(config, "log_std", 0.0))
 
 
 def make_value(config: Any, spaces: Spaces, observations: nn.Module) -> Any:
     """A value network of the same widths, behind the actor's normaliser. For images it has its own convolutions."""
-    first = ImageFeatures(spaces.observation_shape) if spaces.pixels else observations
-    return ValueOperator(nn.Sequential(first, _head(config, spaces, first, 1, 1.0)), [spaces.observation_key])
+    return ValueOperator(_network(config, spaces, observations, 1, 1.0), spaces.observation_keys)
 
 
-def _head(config: Any, spaces: Spaces, first: Any, outputs: int, gain: float) -> nn.Module:
-    inputs, hidden = (first.size, ()) if spaces.pixels else (spaces.observation_size, config.hidden)
-    return orthogonal_mlp(inputs, hidden, outputs, output_gain=gain)
+def _network(config: Any, spaces: Spaces, observations: nn.Module, outputs: int, gain: float) -> nn.Module:
+    if spaces.pixels:
+        return on_images(spaces, lambda size: orthogonal_mlp(size, (), outputs, output_gain=gain))
+    return nn.Sequential(
+        observations, orthogonal_mlp(spaces.observation_size, config.hidden, outputs, output_gain=gain)
+    )

@@ -32,7 +32,7 @@ def usable_device(name: str, local_rank: int) -> torch.device:
 
 
 class Processes:
-    """Every method is collective, and does the obvious when the process is alone."""
+    """Every method that exchanges something is collective, and does the obvious when the process is alone."""
 
     def __init__(self, device: str) -> None:
         self.device = usable_device(device, int(os.environ.get("LOCAL_RANK", 0)))
@@ -55,6 +55,12 @@ class Processes:
             dist.destroy_process_group(self._side)
         if self._started:
             dist.destroy_process_group()
+
+    def lost_one(self, error: BaseException | None) -> bool:
+        """Whether ``error`` says that another process has gone, for which gloo has no class."""
+        signs = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+        is_gloos = isinstance(error, RuntimeError) and "gloo" in str(error) and any(x in str(error) for x in signs)
+        return self.count > 1 and (is_gloos or isinstance(error, dist.DistNetworkError))
 
     def gather(self, item: Any) -> list[Any]:
         """Every process's ``item``, by rank."""

@@ -1,5 +1,6 @@
 """What surrounds a recipe's loop: its folder, progress, metrics, checkpoints and final score."""
 
+import dataclasses
 import logging
 import math
 import time
@@ -8,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import numpy as np
-import psutil
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
@@ -32,11 +32,11 @@ from rlloss.training.collecting import EpisodeNumbers, make_collector
 from rlloss.training.config import RunConfig, RunError
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import EnvError, GymBatch
-from rlloss.training.envs.requirements import check_copies, check_spaces
+from rlloss.training.envs.requirements import check_copies, check_memory, check_spaces
 from rlloss.training.envs.spaces import Pixels, Spaces
 from rlloss.training.evaluation import evaluate
 from rlloss.training.experience import Experience, write_log
-from rlloss.training.folders import check_folder, folder_of, has_progress, is_built_in, locked
+from rlloss.training.folders import check_folder, check_label, folder_of, has_progress, identity, locked, write_label
 from rlloss.training.metrics import Metrics
 from rlloss.training.overrides import set_coefficients
 from rlloss.training.processes import Processes
@@ -62,6 +62,7 @@ class Run:
     def __init__(self, recipe: str, config: RunConfig) -> None:
         self.recipe, self.config, self.folder = recipe, config, folder_of(recipe, config)
         self.frames, self.logging, self._opened = 0, False, False
+        self._resumed_at, self._labelled = 0, False
         self._policy: nn.Module | None = None
         self.env_settings = EnvSettings("")
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
@@ -82,6 +83,8 @@ class Run:
             self.device, self.writes = self.processes.device, self.processes.rank == 0
             if config.cudagraphs and self.device.type != "cuda":
                 raise RunError("--cudagraphs needs --device cuda.")
+            lower = "Lower their widths, their number or --batch-size."
+            check_memory(config.least_memory(), self.device, "The networks", lower)
             if self.writes:
                 exits.enter_context(locked(self.folder))
             check_folder(self.folder, self.recipe, config)
@@ -107,6 +110,11 @@ class Run:
                     self._metrics.write(self.frames)  # If a non-finite loss came first, that is the cause to report.
             if isinstance(error, BatchError):
                 raise RunError(f"At frame {self.frames}: {error} The last checkpoint is kept.") from error
+            if self.processes.lost_one(error):
+                raise RunError(
+                    f"Another process of the run has stopped, at frame {self.frames}. Continue from the last "
+                    f"checkpoint with --resume --out {self.folder}"
+                ) from error
 
     def seed(self, purpose: int) -> int:
         """A seed that differs for each purpose, each process and after a resume, so that no episode is played twice."""
@@ -123,38 +131,41 @@ class Run:
         self._metrics.record(metrics)
 
     def make_env(
-        self, count: int, *, continuous: bool = False, pixels: Pixels | None = None, images: bool | Pixels = False
+        self,
+        count: int,
+        *,
+        continuous: bool = False,
+        pixels: Pixels | None = None,
+        images: bool | Pixels = False,
+        vector: bool = False,
     ) -> GymBatch:
-        """``count`` copies of the environment.
+        """``count`` copies of the environment, which take bounded continuous actions between -1 and 1.
 
         Args:
             count: How many.
             continuous: Only bounded continuous actions will do.
             pixels: Observe the rendered picture, in this form.
             images: Whether the recipe can take an environment's own images, or the form that it wants them in.
+            vector: Whether it can take an ``observation`` beside those ``pixels``.
         """
         config, form = self.config, images if isinstance(images, Pixels) else None
         check_copies(count, workers=config.env_workers)
-        self.env_settings = EnvSettings(
-            config.env, config.keywords(), config.action_repeat, pixels, form, config.raw_env
-        )
+        self.env_settings = EnvSettings.of(config, pixels, form)
         options = {"workers": config.env_workers, "clip_rewards": self.env_settings.is_atari}
         env = GymBatch(self.env_settings, count, device=self.device, **options)  # type: ignore[arg-type]
         self._exits.callback(env.close)
         self.spaces = env.spaces
-        check_spaces(env.spaces, self.recipe, config.env, continuous=continuous, images=bool(images or pixels))
+        check_spaces(
+            env.spaces, self.recipe, config.env, continuous=continuous, images=bool(images or pixels), vector=vector
+        )
         return env
 
     def storage(self, capacity: int, *, ndim: int = 1) -> LazyTensorStorage:
         """Room on the device for ``capacity`` frames, or for all that this process will collect if that is less."""
         frames = -(-self.config.frames // self.processes.count)
         rows, spaces = min(capacity, frames), getattr(self, "spaces", None)
-        size = rows * spaces.observation_size * (1 if spaces.pixels else 4) * (3 - ndim) if spaces else 0
-        # The CPU hands out memory that it does not have, and a GPU refuses at once.
-        if self.device.type == "cpu" and size > psutil.virtual_memory().total:
-            raise RunError(
-                f"The buffer would take {size / 2**30:,.0f} GiB, which is more than there is. Lower --buffer-size."
-            )
+        size = rows * spaces.observation_bytes * (3 - ndim) if spaces else 0
+        check_memory(size, self.device, "The buffer", "Lower --buffer-size.")
         return LazyTensorStorage(rows, ndim=ndim, device=self.device)
 
     def adam(self, parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
@@ -227,14 +238,22 @@ class Run:
             )
         self._opened = True
         config = self.config
-        if self.writes:
-            if not self._resumes:
+        self._id = identity(self.folder, self._resumes)
+        if not self._resumes:
+            if self.writes:
                 (self.folder / "checkpoint.pt").unlink(missing_ok=True)  # Of a start that failed.
-            about = {"recipe": self.recipe, "built_in": is_built_in(type(config)), "config": config.to_json()}
-            files.write_json(self.folder / "config.json", about)
-            self._metrics.open(self.folder, self.frames, tensorboard=config.tensorboard, logger=config.logger)
+            self._label()
+        if self.writes:
+            loggers: dict[str, Any] = {"tensorboard": config.tensorboard, "logger": config.logger, "run_id": self._id}
+            self._metrics.open(self.folder, self.frames, **loggers)
         if not self._resumes:
             self.checkpoint()
+
+    def _label(self) -> None:
+        """Store the settings. A resumed run does so only once it trains with them."""
+        if self.writes and not self._labelled:
+            write_label(self.folder, self.recipe, self.config, self._id)
+        self._labelled = True
 
     def watch(self, policy: nn.Module) -> None:
         """Name the policy that checkpoints save and ``--eval-every`` scores, if it is not the one that collects."""
@@ -249,9 +268,12 @@ class Run:
 
     def evaluate(self, policy: nn.Module, episodes: int, *, seed: int | None = None) -> dict[str, float]:
         """The score of ``policy`` in the run's environment. It leaves the random state alone."""
-        settings = self.env_settings if self.env_settings.name else self.config.env
+        settings: str | EnvSettings = self.config.env
+        if self.env_settings.name:  # A recipe may have put spaces of its own in place of the environment's.
+            settings = dataclasses.replace(self.env_settings, scale_actions=bool(self.spaces.units))
+        seed = self.seed(2) if seed is None else seed
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            return evaluate(policy, settings, episodes, seed=self.seed(2) if seed is None else seed, device=self.device)
+            return evaluate(policy, settings, episodes, seed=seed, device=self.device, steps=self.config.eval_steps)
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
@@ -265,18 +287,22 @@ class Run:
     def _restore(self) -> None:
         stored = Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).restore()
         self.frames, self._started = stored["frames"], self._started - stored["wall_seconds"]
-        self._applied = stored.get("set", [])
+        self._applied, self._resumed_at = stored.get("set", []), self.frames
         self._updates.resume(stored.get("updates"), updates_made(self.config, self.frames, self.processes.count))
 
     def checkpoint(self) -> None:
         if not self._opened:
             self._open()
+        if not self._labelled and self.frames == self._resumed_at:
+            return  # The stored one holds.
+        self._label()
         self._metrics.write(self.frames)
         progress = {"frames": self.frames, "wall_seconds": time.monotonic() - self._started, "set": [*self.config.set]}
         progress["updates"] = self._updates.states()
         Checkpoint(self.folder / "checkpoint.pt", self._components, self.processes).write(progress)
         if self.writes and self._policy is not None and self.frames:
             self._save(self._policy)
+        self.processes.gather(None)  # If a process left now, torchrun would end the one that writes.
         self._saved = time.monotonic()
 
     def steps(self, total: int, size: int = 1, *, unit: str = "update") -> Iterator[int]:
@@ -293,6 +319,7 @@ class Run:
             tqdm(desc=name, total=total, initial=self.frames, unit=unit, disable=hidden) as bar,
         ):
             while self.frames + size <= total:
+                self._label()
                 before, self.frames = self.frames, self.frames + size
                 self._left = 1 - before / total
                 self.logging = self.frames * LOG_POINTS // total > before * LOG_POINTS // total
@@ -318,6 +345,8 @@ class Run:
         size = env.batch_size.numel() * steps
         if self.config.frames < size * count:
             raise RunError(f"--frames {self.config.frames} is less than one batch of {size * count} frames.")
+        if spaces := getattr(self, "spaces", None):
+            check_memory(2 * size * spaces.observation_bytes, self.device, "A rollout", "Lower --envs or --steps.")
         if self._policy is None and isinstance(policy, nn.Module) and not isinstance(policy, TensorDictSequential):
             self.watch(policy)
         env.set_seed(self.seed(1))
@@ -332,21 +361,25 @@ class Run:
             while env.returns:
                 self.record({"return": env.returns.pop()})
             if self.config.save_log:
-                self._components["experience"].add(batch, self.spaces.observation_key)
+                self._components["experience"].add(batch, self.spaces)
             yield batch
 
     def next_batch(self, batches: Iterator[TensorDictBase], size: int) -> TensorDictBase:
         """The next ``size`` frames. If the environment fails, a checkpoint keeps all that came before them."""
+        batch, failure = None, None
         try:
-            return next(batches)
+            batch = next(batches)
         except EnvError as error:
+            failure = error
+        # Every process takes part in a checkpoint, so each must hear of a failure before it waits for gradients.
+        if causes := [cause for cause in self.processes.gather(failure and str(failure)) if cause]:
             self.frames -= size
-            if self.processes.count == 1:  # The others are waiting for gradients, and could not join in.
-                self.checkpoint()
+            self.checkpoint()
             raise RunError(
-                f"{str(error).rstrip('.')}, after frame {self.frames}. Continue from the last checkpoint with --resume "
+                f"{causes[0].rstrip('.')}, after frame {self.frames}. Continue from the last checkpoint with --resume "
                 f"--out {self.folder}"
-            ) from error
+            ) from failure
+        return batch
 
     def finish(self, policy: nn.Module, **results: Any) -> dict[str, Any]:
         """Save and score ``policy``, which the recipe's ``make_policy(config, spaces)`` can rebuild.
@@ -355,6 +388,12 @@ class Run:
         """
         config, trained = self.config, time.monotonic() - self._started
         self._policy = None
+        if self._resumes and not self._labelled and self.frames == self._resumed_at:
+            check_label(self.folder, config, self.frames)
+            self.processes.gather(None)  # Everyone has looked at the folder before anyone writes to it.
+        if not self._opened:
+            self._open()
+        self._label()
         self.checkpoint()
         logs = self.processes.gather_on_first(self._components["experience"].state_dict()) if config.save_log else []
         summary = {"recipe": self.recipe, "env": config.env, "seed": config.seed, "frames": self.frames}

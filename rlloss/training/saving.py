@@ -22,6 +22,8 @@ def probe_states(spaces: Spaces, rows: int = 4) -> TensorDictBase:
     observation = (noise.sigmoid() * 255).byte() if spaces.pixels else noise
     entries = {spaces.observation_key: observation, "is_init": noise.new_ones((rows, 1), dtype=torch.bool)}
     masks = {"action_mask": noise.new_ones((rows, spaces.choices), dtype=torch.bool)} if spaces.masked else {}
+    if spaces.vector_size:
+        entries["observation"] = torch.randn((rows, spaces.vector_size), generator=generator, device="cpu")
     return TensorDict(entries | masks, [rows])
 
 

@@ -7,6 +7,7 @@ import re
 import zipfile
 
 import pytest
+from torch.testing import assert_close
 
 from rlloss.cli import main
 from rlloss.training.files import read_json, read_tensors
@@ -21,6 +22,8 @@ RECIPES = [name[11:-3] for name in FILES if name.startswith("recipes/")]
 # What only the first release showed, and a constructor that no manual did.
 UNSHOWN = {"random_frames=...", "prefill_frames=...", "rlloss.Context"}
 UNSHOWN |= {f"rlloss.training.Run.{name}" for name in ("backward", "captured", "compiled")}
+# A default that has changed, with an upgrade step in the changelog.
+UNSHOWN |= {"sample_state=True"}
 
 
 def test_exported_signatures_keys_and_flags_are_kept():
@@ -87,3 +90,14 @@ def test_a_copy_of_its_recipe_trains_and_resumes(module, tmp_path, monkeypatch):
     assert main(["train", str(file), "--resume", "--out", str(run), "--frames", "120"]) == 0
     assert read_json(run / "summary.json")["frames"] >= 120
     assert any(not x.equal(before[name]) for name, x in read_tensors(run / "policy.pt")["weights"].items())
+
+
+@pytest.mark.parametrize("module", ["td3", pytest.param("iql", marks=pytest.mark.slow)])
+def test_a_copy_of_its_recipe_trains_as_todays_does_in_other_units(module, tmp_path):
+    """Pendulum's actions lie between -2 and 2."""
+    (file := tmp_path / f"my_{module}.py").write_text(FILES[f"recipes/my_{module}.py"])
+    assert main(tiny_run(module, tmp_path / "today")) == 0
+    assert main(["train", str(file), *tiny_run(module, tmp_path / "copy")[2:]]) == 0
+    today, copied = (read_tensors(tmp_path / name / "policy.pt") for name in ("today", "copy"))
+    assert copied["spaces"]["units"] == ((-2,), (2,))
+    assert_close(copied["weights"], today["weights"])

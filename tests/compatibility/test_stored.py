@@ -1,6 +1,7 @@
 """What earlier releases stored opens whole. The stored outputs pin behaviour; other tests prove it."""
 
 import copy
+import json
 import pkgutil
 import shutil
 
@@ -12,9 +13,9 @@ from torch.testing import assert_close
 import rlloss
 from rlloss import migrations
 from rlloss.cli import main
-from rlloss.recipes import sac, svg1
+from rlloss.recipes import sac, svg1, tqc
 from rlloss.recipes.catalog import RECIPES
-from rlloss.training.files import read_json
+from rlloss.training.files import read_json, read_tensors
 from rlloss.training.functions import pendulum_reward
 from tests.cases import one_case_each
 from tests.compatibility.runs import STORED, act, has_trained, stored_runs, weights
@@ -65,12 +66,40 @@ def test_a_stored_run_acts_as_it_did_and_resumes(name, recipe, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     assert_close(act(run), torch.load("action.pt"), rtol=1e-4, atol=1e-4)
+    stored = read_tensors(run / "policy.pt")
     before, start = read_json(run / "summary.json")["frames"], weights(run)
     # The first runs of the value-gradient recipes end long before their warm-up does.
     frames = 100 if has_trained(run) else 1040
     assert main(["train", recipe, "--resume", "--out", "run", "--frames", str(frames)]) == 0
     assert read_json(run / "summary.json")["frames"] > before
     assert not torch.equal(weights(run), start)
+    spaces = read_tensors(run / "policy.pt")["spaces"]
+    assert (spaces["low"], spaces["high"]) == (stored["spaces"]["low"], stored["spaces"]["high"])  # In the same units.
+    assert bool(spaces["units"]) == bool(stored["spaces"].get("units"))
+
+
+def test_a_run_from_before_actions_were_scaled_resumes_from_python_in_its_own_units(tmp_path):
+    shutil.unpack_archive(STORED / "runs" / "tqc.zip", tmp_path)
+    written = json.loads((tmp_path / "run/config.json").read_text())["config"]
+    settings = written | {
+        "hidden": (4,),
+        "resume": True,
+        "frames": 80,
+        "out": tmp_path / "run",
+        "set": (),
+        "callbacks": (),
+    }
+    with pytest.warns(UserWarning, match="goes on with that"):
+        tqc.train(tqc.Config(**settings))
+    assert read_tensors(tmp_path / "run/checkpoint.pt")["ranks"][0]["buffer"]["rows"]["action"].abs().max() > 1
+    assert read_tensors(tmp_path / "run/policy.pt")["spaces"]["high"] == (2,)
+
+
+@pytest.mark.parametrize(("version", "steps"), [(1, 400), (2, 100), (3, 400)])
+def test_a_stored_atari_run_keeps_the_length_of_its_episodes(version, steps):
+    config = {"env": "ALE/Pong-v5", "env_kwargs": '{"max_episode_steps": 400}'}
+    migrated = migrations.run_file({"format_version": version, "recipe": "ppo", "config": config})["config"]
+    assert json.loads(migrated["env_kwargs"]) == {"max_episode_steps": steps}
 
 
 def test_a_stored_function_path_names_the_same_function():

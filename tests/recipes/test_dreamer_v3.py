@@ -6,6 +6,7 @@ from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import rlloss
+from rlloss.cli import main
 from rlloss.recipes import dreamer_v3, evaluate_run, load_policy
 from rlloss.recipes.dreamer_v3 import Config, train
 from rlloss.recipes.parts.dreamer.networks import make_networks
@@ -76,11 +77,14 @@ def test_the_slow_critic_can_move_now_and_then(tmp_path, device, frames, in_step
     assert slow.any() and torch.equal(slow, fast) == in_step
 
 
-def test_evaluation_samples_the_latent_state_and_repeats_with_its_seed(tmp_path, device):
-    train(tiny(tmp_path, device, env="Pendulum-v1", frames=12))
+@pytest.mark.parametrize("sampled", [False, True])
+def test_evaluation_takes_the_mode_of_the_latent_state_or_says_that_it_samples(sampled, tmp_path, device, capsys):
+    summary = train(tiny(tmp_path, device, env="Pendulum-v1", frames=12, **{"sample_state": True} if sampled else {}))
     start = TensorDict(observation=torch.ones(64, 3), is_init=torch.ones(64, 1, dtype=torch.bool), batch_size=[64])
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        assert len(load_policy(tmp_path)(start)["action"].unique()) > 1
+        assert (load_policy(tmp_path)(start)["action"].std() > 1e-6) == sampled == summary["eval_samples_state"]
+    assert main(["evaluate", str(tmp_path), "--episodes", "1"]) == 0
+    assert ("sampled latent state" in capsys.readouterr().out) == sampled
     assert evaluate_run(tmp_path, episodes=1) == evaluate_run(tmp_path, episodes=1)
 
 

@@ -15,6 +15,7 @@ from rlloss.recipes import evaluate_run, load_policy
 from rlloss.training import EnvSettings, GymBatch
 from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import has_trained, tiny_run
+from tests.recipes.toys import Dial, named
 
 QUIZ = "tests.recipes.toys:Quiz-v0"
 
@@ -102,6 +103,13 @@ def test_atari_is_preprocessed_and_trains_on_clipped_rewards_but_scores_true_one
     assert env.returns[0] >= 10 * sum(rewards)  # The least that the game pays is 10.
 
 
+@pytest.mark.parametrize("game", ["Pong", "Backgammon"])  # The second has no action that does nothing.
+def test_an_atari_time_limit_counts_the_agents_steps(game):
+    pytest.importorskip("ale_py")
+    env = GymBatch(EnvSettings(f"ALE/{game}-v5", {"max_episode_steps": 40}))
+    assert env.rollout(100).shape == (1, 40)
+
+
 @pytest.mark.parametrize(
     ("recipe", "env", "package"),
     [("ppo", "MiniGrid-DoorKey-5x5-v0", "minigrid"), ("sac", "dm_control/cartpole-swingup-v0", "shimmy")],
@@ -131,10 +139,17 @@ def test_a_failing_environment_leaves_a_checkpoint_that_resumes(fault, words, tm
     assert main(["train", "dqn", "--resume", "--out", str(tmp_path)]) == 0
 
 
-def test_an_episode_that_never_ends_is_cut_short_with_a_warning(tmp_path, monkeypatch):
+def test_an_episode_that_never_ends_has_no_score_until_its_steps_are_given(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("rlloss.training.evaluation.LONGEST_EPISODE", 7)
-    with pytest.warns(UserWarning, match="cut short after 7 steps"):
-        assert run_on("ppo", tmp_path, "tests.recipes.toys:Dial-v0") == 0
+    env = named(monkeypatch, lambda: gymnasium.wrappers.TransformReward(Dial(), lambda _: 1.0))
+    assert run_on("ppo", tmp_path, env) == 1
+    assert "--eval-steps" in capsys.readouterr().err
+    assert not (tmp_path / "summary.json").exists()
+    assert main(["train", "ppo", "--resume", "--out", str(tmp_path), "--eval-steps", "9"]) == 0
+    assert read_json(tmp_path / "summary.json")["eval_return_mean"] == 9
+    assert [evaluate_run(tmp_path, episodes=1, eval_steps=x)["eval_return_mean"] for x in (None, 4)] == [9, 4]
+    assert run_on("ppo", tmp_path / "limited", env, max_episode_steps=12) == 0
+    assert read_json(tmp_path / "limited/summary.json")["eval_return_mean"] == 12
 
 
 def test_other_action_bounds_are_refused(tmp_path, capsys):

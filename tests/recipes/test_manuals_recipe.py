@@ -39,9 +39,9 @@ def test_a_slip_is_named(tmp_path, capsys, old, new, cause):
     assert cause in capsys.readouterr().err
 
 
-def test_a_config_without_its_decorator_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="no flags"):
-        train(tmp_path, old="@dataclass(kw_only=True)")
+def test_a_config_without_its_decorator_is_refused_before_its_flags_are_read(tmp_path, capsys):
+    assert train(tmp_path, "--lr", "0.1", old="@dataclass(kw_only=True)") == 1
+    assert "Put @dataclass" in capsys.readouterr().err
 
 
 def test_a_resumed_run_keeps_where_a_set_coefficient_has_gone(tmp_path):

@@ -66,8 +66,10 @@ def test_the_saved_and_exported_policy_take_the_logs_columns_and_keep_its_histor
         # The actor has seen what it would in training on a log of these steps.
         rows = torch.cat(steps)
         now = {"observation": rows["Temperature"][:, None], "exogenous": rows["Outside"][:, None]}
-        log = TensorDict({**now, "action": rows["action"], "next": {**now, "done": torch.arange(5)[:, None] == 4}}, [5])
-        assert_close(policy.actor(window.stack(log, torch.tensor([5.0])))["action"], rows["action"])
+        log = TensorDict(
+            {**now, "action": rows["action"] / 5 - 1, "next": {**now, "done": torch.arange(5)[:, None] == 4}}, [5]
+        )
+        assert_close(5 + 5 * policy.policy.actor(window.stack(log, torch.zeros(1)))["action"], rows["action"])
 
 
 def test_an_estimate_replays_the_exogenous_column(train, tmp_path):
@@ -85,7 +87,7 @@ def test_double_validation_trains_a_policy_per_half_with_any_backbone(backbone, 
     found, stored = summary(tmp_path), read_tensors(tmp_path / "run/checkpoint.pt")["shared"]
     assert len(set(found["estimated_returns"])) == 2 and found["eval_return_mean"] == max(found["estimated_returns"])
     best = stored["loss" if found["estimated_returns"][0] == found["eval_return_mean"] else "second_loss"]
-    for name, x in load_policy(tmp_path / "run").actor.state_dict().items():
+    for name, x in load_policy(tmp_path / "run").policy.actor.state_dict().items():
         assert torch.equal(x, best[f"parts.actor.actor.{name}"])
     assert [group["weight_decay"] for group in stored["model_optimizer"]["param_groups"]] == [0.01, 0]
 

@@ -4,6 +4,7 @@ import signal
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
 
 
 class Counter(gymnasium.Env):
@@ -93,3 +94,71 @@ def narrow_dial():
 
 gymnasium.register("Quiz-v0", Quiz)
 gymnasium.register("Dial-v0", Dial)
+
+
+class Lever(gymnasium.Env):
+    """Shows a place between the bounds, from -0.6 to 0.6, and pays minus the action's distance from it. Five steps."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, low=-1.0, high=1.0):
+        self.low, self.high, self.action_space = low, high, gymnasium.spaces.Box(low, high, (1,))
+
+    def _shown(self):
+        self.place = self.np_random.uniform(-0.6, 0.6, 1).astype(np.float32)
+        return self.place
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._shown(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        reward = -abs(2 * (float(action[0]) - self.low) / (self.high - self.low) - 1 - float(self.place[0]))
+        return self._shown(), reward, self.steps == 5, False, {}
+
+
+class Echo(gymnasium.Env):
+    """Has any spaces, shows random observations, pays the sum of its action, and ends after three steps."""
+
+    def __init__(self, observations=None, actions=None):
+        self.observation_space = observations or gymnasium.spaces.Box(-1, 1, (1,))
+        self.action_space = actions or gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        return self.observation_space.sample(), float(np.sum(action)), self.steps == 3, False, {}
+
+
+class TwoClues(gymnasium.Env):
+    """One step, which pays for the sum of a bit in the image and twice a bit beside it."""
+
+    observation_space, action_space = Dict(camera=Box(0, 255, (6, 6, 3), np.uint8), dial=Box(0, 1, (1,))), Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer = int(self.np_random.integers(4))
+        camera = np.full((6, 6, 3), 255 * (self.answer % 2), np.uint8)
+        self.shown = {"camera": camera, "dial": np.float32([self.answer // 2])}
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, float(action == self.answer), True, False, {}
+
+
+def named(monkeypatch, make):
+    """What ``--env`` calls the function ``make``."""
+    monkeypatch.setattr(f"{__name__}.made", make, raising=False)
+    return f"{__name__}:made"
+
+
+gymnasium.register("Lever-v0", Lever)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
-from torchrl.data import LazyTensorStorage, SliceSampler
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 from rlloss.cli import main
 from rlloss.training import checkpoints
@@ -37,10 +37,18 @@ def test_each_picture_is_stored_once_and_comes_back_across_ends_wraps_and_a_chec
 
 
 @pytest.mark.parametrize("recipe", ["sac", "svg1", "dreamer-v3"])
-def test_a_buffer_is_sized_to_the_run_and_a_shorter_resume_loses_no_row(recipe, tmp_path, monkeypatch):
+def test_a_buffer_is_sized_to_the_run_and_a_resume_loses_no_row(recipe, tmp_path, monkeypatch):
     sizes, track = [], Run.track
     monkeypatch.setattr(Run, "track", lambda run, **x: sizes.append(x["buffer"].storage.max_size) or track(run, **x))
     assert main(tiny_run(recipe, tmp_path)) == 0
-    assert main(f"train {recipe} --resume --out {tmp_path} --frames 40".split()) == 0
-    assert sizes == [60, 40]
-    assert torch.Size(read_tensors(tmp_path / "checkpoint.pt")["ranks"][0]["buffer"]["batch_size"]).numel() == 60
+    assert main(f"train {recipe} --resume --out {tmp_path} --frames 80".split()) == 0
+    assert sizes == [60, 80]
+    assert torch.Size(read_tensors(tmp_path / "checkpoint.pt")["ranks"][0]["buffer"]["batch_size"]).numel() == 80
+
+
+def test_a_full_buffer_whose_size_is_no_multiple_of_the_environments_is_restored_whole():
+    buffer, restored = (TensorDictReplayBuffer(storage=LazyTensorStorage(10, ndim=2)) for _ in range(2))
+    for rollout in TensorDict(x=torch.arange(18).reshape(3, 6), batch_size=[3, 6]).split(2, 1):
+        buffer.extend(rollout)
+    checkpoints.restore(restored, checkpoints.state_of(buffer))
+    assert_close(restored.storage[:]["x"], buffer.storage[:]["x"].sort(0).values)

@@ -4,15 +4,16 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rlloss
 from rlloss.modules import RunningMoments
-from rlloss.training.config import RunError, WarmupConfig
+from rlloss.training.config import WarmupConfig
 from rlloss.training.envs.gym_batch import Pixels, Spaces
+from rlloss.training.limits import Ceiling, Copies, Limits, Rows, Share, Widths
 from rlloss.training.networks import mlp, on_policy_actor, orthogonal
 from rlloss.training.on_policy import minibatches, scale_rewards
 from rlloss.training.run import Run
@@ -27,11 +28,11 @@ PIXELS, FRAME, MAPS = Pixels(size=64, frames=4, gray=True), (1, 64, 64), (64, 4,
 class CuriosityConfig(WarmupConfig):
     pixels: bool = False
     """Learn from the rendered picture: four stacked grey frames."""
-    image_size: int = PIXELS.size
+    image_size: Annotated[int, Limits(36, 1024)] = PIXELS.size
     """The side of each frame, at least 36."""
-    envs: int = 16
+    envs: Copies = 16
     """Copies of the environment, in each process."""
-    steps: int = 128
+    steps: Rows = 128
     """Steps of each copy in a rollout."""
     warmup_frames: int = 2048
     """Random steps, in whole rollouts, for the normalisers and --pretrain-epochs."""
@@ -39,9 +40,9 @@ class CuriosityConfig(WarmupConfig):
     """Passes of the curiosity term alone over each warm-up rollout."""
     epochs: int = 4
     """Passes over each rollout."""
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Rows in a minibatch."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the hidden linear layers."""
     shared_trunk: bool = False
     """Give the policy and both values one network, with ReLUs in its linear part and only the last layer apart."""
@@ -54,11 +55,11 @@ class CuriosityConfig(WarmupConfig):
     makes rare rewards very large."""
     curiosity_lr: float = 1e-4
     """Adam's learning rate for the curiosity networks. A high one lets the bonus die out early."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount of the environment's reward."""
-    intrinsic_gamma: float = 0.99
+    intrinsic_gamma: Share = 0.99
     """The discount of the bonus."""
-    lmbda: float = 0.95
+    lmbda: Share = 0.95
     """GAE's lambda."""
     extrinsic_weight: float = 2.0
     """The weight of the environment's advantage."""
@@ -66,13 +67,13 @@ class CuriosityConfig(WarmupConfig):
     """The weight of the bonus's advantage; 0 turns the bonus off."""
     normalize_advantage: bool = True
     """Standardise the combined advantage in each minibatch."""
-    proportion: float = 0.25
+    proportion: Share = 0.25
     """The chance that the curiosity term learns from a row."""
-    clip_epsilon: float = 0.2
+    clip_epsilon: Share = 0.2
     """How far the likelihood ratio may move from 1 and still earn."""
     entropy_coeff: float = 0.001
     """The weight of the entropy bonus."""
-    max_grad_norm: float = 0.5
+    max_grad_norm: Ceiling = 0.5
     """The largest gradient norm, for each of the actor, the value network and the curiosity networks."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -87,14 +88,6 @@ class CuriosityConfig(WarmupConfig):
         *("gamma", "intrinsic_gamma", "lmbda", "extrinsic_weight", "intrinsic_weight"),
         *("pretrain_epochs", "proportion", "entropy_coeff"),
     )
-
-    def check(self) -> None:
-        super().check()
-        if self.image_size < 36:
-            raise RunError(f"--image-size must be at least 36, not {self.image_size}.")
-        for name in ("intrinsic_gamma", "proportion", "clip_epsilon"):
-            if getattr(self, name) > 1:
-                raise RunError(f"--{name.replace('_', '-')} must be at most 1, not {getattr(self, name)}.")
 
 
 def convolutions(channels: int) -> nn.Sequential:

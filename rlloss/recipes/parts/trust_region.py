@@ -6,25 +6,26 @@ from typing import Any, ClassVar
 from tensordict import TensorDictBase
 
 from rlloss.training.config import RunConfig
+from rlloss.training.limits import Ceiling, Copies, Rows, Share, Widths
 
 __all__ = ["TrustRegionConfig"]
 
 
 @dataclass(kw_only=True)
 class TrustRegionConfig(RunConfig):
-    envs: int = 16
+    envs: Copies = 16
     """Copies of the environment, in each process."""
-    steps: int = 128
+    steps: Rows = 128
     """Steps of each copy in a rollout, on which the actor takes one step."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the hidden layers."""
     log_std: float = 0.0
-    """Where the logarithm of a continuous action's deviation starts."""
-    gamma: float = 0.99
+    """Where the logarithm of a continuous action's standard deviation starts, in half-ranges of the action."""
+    gamma: Share = 0.99
     """The discount."""
-    lmbda: float = 0.97
+    lmbda: Share = 0.97
     """GAE's lambda."""
-    max_kl: float = 0.01
+    max_kl: Ceiling = 0.01
     """The bound on the mean KL divergence of one step of the actor."""
     damping: float = 1e-3
     """Added to the curvature."""

@@ -15,6 +15,7 @@ from rlloss.modules import GaussianDynamics, TanhGaussianActor
 from rlloss.training.config import WarmupConfig
 from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.functions import FunctionSetting, load_function, pendulum_reward
+from rlloss.training.limits import Capacity, Ceiling, Copies, Count, Rows, Share, Widths, training_bytes
 from rlloss.training.networks import mlp
 from rlloss.training.off_policy import TRANSITION, draw_batches, due_updates, make_buffer
 from rlloss.training.run import Run
@@ -43,25 +44,25 @@ class ValueGradientConfig(WarmupConfig):
     reward: FunctionSetting = ""
     """A differentiable reward(state, action, next_state), as module:function, or 'model' to learn one. By default
     Pendulum-v1 has its true reward, and every other environment a learned one."""
-    buffer_size: int = 1_000_000
+    buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Replayed transitions in each update."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the hidden layers of the actor and the value."""
-    model_hidden: tuple[int, ...] = (64, 64)
+    model_hidden: Widths = (64, 64)
     """The widths of the model's hidden layers."""
-    members: int = 1
+    members: Count = 1
     """How many models there are. The actor follows the mean of their gradients."""
     noise: float = 0.5
     """The policy's fixed deviation, before the tanh; 0 learns it."""
     lr: float = 1e-3
     """Adam's learning rate."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    tau: float = 0.02
+    tau: Share = 0.02
     """How far each update moves the target value."""
-    max_ratio: float = 5.0
+    max_ratio: Ceiling = 5.0
     """The clip of the importance ratios."""
     kl_coeff: float = 0.0
     """Where the weight of the adaptive KL penalty starts; 0 is off."""
@@ -70,12 +71,17 @@ class ValueGradientConfig(WarmupConfig):
 
     may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "kl_coeff", "noise")
 
+    def least_memory(self) -> int:
+        return sum(
+            training_bytes(x, self.batch_size, n) for x, n in [(self.hidden, 2), (self.model_hidden, self.members)]
+        )
+
 
 @dataclass(kw_only=True)
 class OneStepConfig(ValueGradientConfig):
-    envs: int = 4
+    envs: Copies = 4
     """Copies of the environment, in each process."""
-    steps: int = 25
+    steps: Rows = 25
     """Steps of each copy between rounds of updates."""
     updates_per_frame: float = 0.5
     """Gradient updates for each frame that a process collects."""

@@ -28,7 +28,8 @@ class GymBatch(EnvBase):
     """``count`` copies of a Gymnasium environment, stepped in turn in this process, or with ``workers`` in their own.
 
     It writes a flat float32 ``observation``, or uint8 ``pixels`` of ``[channels, height, width]``, ``is_init`` and any
-    ``action_mask``. It clips continuous actions to their bounds, and takes discrete ones as indices or one-hot.
+    ``action_mask``; or both ``pixels`` and ``observation``, for an image beside other entries. It takes continuous
+    actions as ``spaces`` bounds them, and clips them, and discrete ones as indices from 0 or one-hot.
     ``GymWrapper`` around a vector environment does the same in several times the time, which on small tasks is most
     of a run. With ``clip_rewards`` it writes the sign of each reward, and still lists the true returns.
     """
@@ -56,9 +57,11 @@ class GymBatch(EnvBase):
         masks = (
             {"action_mask": Binary(spaces.choices, (count, spaces.choices), dtype=torch.bool)} if spaces.masked else {}
         )
+        vector = {"observation": Unbounded((count, spaces.vector_size))} if spaces.vector_size else {}
         self.observation_spec = Composite(
-            {spaces.observation_key: observation, "is_init": flag, **masks}, shape=[count]
+            {spaces.observation_key: observation, "is_init": flag, **vector, **masks}, shape=[count]
         )
+        self._vector, self._scale = np.zeros((count, spaces.vector_size), np.float32), np.array(spaces.scale)
         self._mask, self._steps = np.ones((count, spaces.choices), bool), np.zeros(count, int)
         self.action_spec = spaces.action_spec.expand(count, *spaces.action_spec.shape)
         self.reward_spec = Unbounded((count, 1))
@@ -86,12 +89,16 @@ class GymBatch(EnvBase):
             flags = self._tensor(np.stack([terminated | truncated, terminated, truncated, is_init])[..., None]).unbind()
         entries = dict(zip((*FLAGS, "is_init"), flags, strict=True))
         entries[self.spaces.observation_key] = self._tensor(self._observation.copy())
+        if self.spaces.vector_size:
+            entries["observation"] = self._tensor(self._vector.copy())
         if self.spaces.masked:
             entries["action_mask"] = self._tensor(self._mask.copy())
         return new_batch(entries, self.batch_size, self.device)
 
     def _observe(self, i: int, observation: Any, info: dict[str, Any]) -> None:
         self._observation[i] = np.asarray(observation).reshape(self._observation.shape[1:])
+        if self.spaces.vector_size:
+            self._vector[i] = info["vector"]
         if self.spaces.masked:
             mask = info["action_mask"]
             self._mask[i] = np.concatenate(mask) if isinstance(mask, tuple) else np.ravel(mask)
@@ -105,12 +112,12 @@ class GymBatch(EnvBase):
     def _check(self, reward: np.ndarray, terminated: np.ndarray) -> None:
         """Nothing reads the state after a termination, so that alone may be anything."""
         masks_allow = not self.spaces.masked or self._mask.any(-1).all()
-        if masks_allow and np.isfinite(reward.sum() + (0 if self.spaces.pixels else self._observation.sum())):
+        vector = self._vector if self.spaces.pixels else self._observation
+        if masks_allow and np.isfinite(reward.sum() + vector.sum()):
             return
         problems = {
             "a reward that is not finite": ~np.isfinite(reward),
-            "an observation that is not finite": ~np.isfinite(self._observation).reshape(self._count, -1).all(-1)
-            & ~terminated,
+            "an observation that is not finite": ~np.isfinite(vector).all(-1) & ~terminated,
             "an action mask that allows nothing": self.spaces.masked & ~self._mask.any(-1) & ~terminated,
         }
         for problem, found in problems.items():
@@ -132,13 +139,17 @@ class GymBatch(EnvBase):
         return self._restart(np.ones_like(self.paused) if chosen is None else chosen.reshape(-1).numpy(force=True))
 
     def _actions(self, tensordict: TensorDictBase) -> Any:
-        actions, space = fetch(tensordict, "action").numpy(force=True), self._action_space
+        # A loaded policy's "action" already counts from the first choice's value.
+        key = "action_index" if self.spaces.start and "action_index" in tensordict else "action"
+        actions, space = fetch(tensordict, key).numpy(force=True), self._action_space
         if self.spaces.factors:
             return actions.reshape(-1, *space.shape) + space.start
         if self.spaces.discrete:
             return ((actions.argmax(-1) if actions.ndim > 1 else actions) + space.start).tolist()
         if not np.isfinite(actions).all():
             raise RunError("The policy gave a non-finite action.")
+        if self.spaces.units:
+            actions = self._scale[0] + self._scale[1] * actions.reshape(self._count, -1)
         actions = np.minimum(np.maximum(actions.reshape(-1, *space.shape), space.low), space.high)
         return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype)
 
@@ -174,7 +185,7 @@ class GymBatch(EnvBase):
         carried = {key: value for key, value in carried.items() if fetch(following, key) is None}
         state = self._restart(self.ended) if np.count_nonzero(self.ended) else following
         entries = {**dict(tensordict.items()), **carried, **dict(state.items())}
-        for key in ("action", "next", "reward"):
+        for key in ("action", "action_index", "next", "reward"):
             entries.pop(key, None)
         if "collector" in entries:
             entries["collector"] = entries["collector"].copy()

@@ -1,6 +1,8 @@
-"""What a recipe asks of an environment."""
+"""What a recipe asks of an environment and of the machine."""
 
 import numpy as np
+import psutil
+import torch
 
 from rlloss.training.config import RunError
 from rlloss.training.envs.spaces import Spaces
@@ -13,7 +15,20 @@ def check_copies(count: int, *, workers: bool) -> None:
         raise RunError(f"--envs must be at most {most}, not {count}.")
 
 
-def check_spaces(spaces: Spaces, recipe: str, env: str, *, continuous: bool, images: bool) -> None:
+def check_memory(size: int, device: torch.device, what: str, way_out: str) -> None:
+    """The CPU hands out memory that it does not have, and a GPU refuses at once."""
+    if device.type == "cpu" and size > (total := psutil.virtual_memory().total):
+        raise RunError(
+            f"{what} would take {size / 2**30:,.0f} GiB or more, and there are {total / 2**30:,.0f}. {way_out}"
+        )
+
+
+def check_spaces(spaces: Spaces, recipe: str, env: str, *, continuous: bool, images: bool, vector: bool) -> None:
+    if spaces.vector_size and not vector:
+        raise RunError(
+            f"{env} observes an image beside other entries, and {recipe} does not take both. Try ppo, dqn or impala, "
+            "pick with gymnasium.wrappers.FilterObservation in a function, or flatten all with --raw-env."
+        )
     if spaces.pixels and not images:
         raise RunError(
             f"{env} observes images, and {recipe} takes vectors. Try ppo, dqn or dreamer-v3, or flatten them with "

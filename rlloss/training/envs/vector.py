@@ -42,7 +42,7 @@ def _in_worker(settings: EnvSettings) -> gymnasium.Env:
 
 
 def _info(infos: dict[str, Any], i: int) -> dict[str, Any]:
-    return {"action_mask": infos["action_mask"][i]} if "action_mask" in infos else {}
+    return {key: infos[key][i] for key in ("action_mask", "vector") if key in infos}
 
 
 class InWorkers:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from rlloss.training.config import RunError, WarmupConfig
+from rlloss.training.limits import Capacity, Ceiling, Copies, Count, Rows, Share, Width, training_bytes
 from rlloss.training.off_policy import updates_earned
 
 _PUBLISHED = {"batch_size": 16, "length": 64, "horizon": 15, "groups": 32, "bins": 255, "limit": 20.0, "image_size": 64}
 _PUBLISHED |= {"gamma": 1 - 1 / 333, "tau": 0.02, "entropy_coeff": 3e-4, "harmonize": False, "anneal": False}
-_PUBLISHED |= {"standardize": False, "updates_per_frame": 512 / (16 * 64)}
+_PUBLISHED |= {"standardize": False, "sample_state": True, "updates_per_frame": 512 / (16 * 64)}
 
 
 def _first_release(belief_size: int, width: int, depth: int, channels: int) -> dict[str, Any]:
@@ -69,7 +70,7 @@ PRESETS = {
 class Config(WarmupConfig):
     pixels: bool = False
     """Observe the rendered picture instead of the environment's vector."""
-    image_size: int = 32
+    image_size: Count = 32
     """The side of that picture; for convolutions, a multiple of 16."""
     version: Literal["2023", "2025"] = "2023"
     """The first release of DreamerV3, or the current one: it sets the networks, the KL weights, the actor's gradient
@@ -84,8 +85,8 @@ class Config(WarmupConfig):
     """Standardise vector observations by their running moments, and take the mean image out of pictures."""
     carry: bool = True
     """Resume each window from a stored belief, which every update refreshes."""
-    sample_state: bool = True
-    """Sample the latent state in evaluation too, instead of taking its mode."""
+    sample_state: bool = False
+    """Sample the latent state in evaluation too, as the published presets do. An exported policy takes its mode."""
     sample_dreams: bool = True
     """Dream with samples of the prior, instead of its mode."""
     normalize_returns: bool = True
@@ -93,43 +94,43 @@ class Config(WarmupConfig):
     model_first: bool = False
     """Step the model and then dream in it, as the 2023 release does. It costs a second pass over the batch."""
 
-    envs: int = 8
+    envs: Copies = 8
     """Copies of the environment, in each process."""
-    steps: int = 10
+    steps: Rows = 10
     """Steps of each copy between rounds of updates."""
     warmup_frames: int = 1000
     """Frames that each process collects with the untrained actor before learning starts."""
     updates_per_frame: float = 0.1
     """Gradient updates for each frame that a process collects."""
-    buffer_size: int = 1_000_000
+    buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
-    batch_size: int = 16
+    batch_size: Rows = 16
     """Windows in each update."""
-    length: int = 8
+    length: Rows = 8
     """Transitions in each window."""
-    max_starts: int | None = None
+    max_starts: Rows | None = None
     """How many episodes a window has room for at first; by default enough for episodes of nine steps."""
-    horizon: int = 15
+    horizon: Rows = 15
     """Imagined actions from each replayed state."""
 
-    width: int = 64
+    width: Width = 64
     """The size of the hidden layers."""
-    depth: int = 1
+    depth: Count = 1
     """Hidden layers in the encoder, the decoder, the actor and the critic."""
-    head_depth: int = 1
+    head_depth: Count = 1
     """Hidden layers in the reward and continuation heads."""
-    belief_size: int = 64
+    belief_size: Width = 64
     """The size of the deterministic state."""
-    groups: int = 16
+    groups: Count = 16
     """Categorical variables in the stochastic state."""
-    classes: int = 8
+    classes: Count = 8
     """Classes of each."""
     smallest_map: int = 4
     """The side of the convolutions' smallest feature map. They have at most four stages, each of which halves it."""
-    channels: int = 0
+    channels: Count = 0
     """The base number of channels of convolutional image networks. 0 takes dense ones for --pixels, and 16 for an
     environment's own images."""
-    bins: int = 63
+    bins: Width = 63
     """Bins of the reward head and the critic."""
     limit: float = 10.0
     """The symlog of the largest reward or return that those bins can hold."""
@@ -146,17 +147,17 @@ class Config(WarmupConfig):
     """The critic's learning rate."""
     anneal: bool = True
     """Lower the learning rates to zero on a straight line."""
-    model_clip: float = 1000.0
+    model_clip: Ceiling = 1000.0
     """The largest gradient norm of the world model and the harmonizers."""
-    actor_clip: float = 100.0
+    actor_clip: Ceiling = 100.0
     """The actor's largest gradient norm."""
-    critic_clip: float = 100.0
+    critic_clip: Ceiling = 100.0
     """The critic's largest gradient norm."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    lmbda: float = 0.95
+    lmbda: Share = 0.95
     """The lambda of the returns."""
-    tau: float = 0.05
+    tau: Share = 0.05
     """How far each update moves the slow critic."""
     slow_every: int = 1
     """The slow critic moves once in this many updates."""
@@ -170,6 +171,10 @@ class Config(WarmupConfig):
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats", "kl_weights")
+
+    def least_memory(self) -> int:
+        layers = (self.belief_size + self.groups * self.classes, *[self.width] * self.depth)
+        return training_bytes(layers, self.batch_size * self.length * self.horizon, 2)
 
     def check(self) -> None:
         super().check()

@@ -8,6 +8,7 @@ from rlloss.dynamics.penalties import UncertaintyKind
 from rlloss.recipes.parts.offline.log_config import ActivationName, BackboneName, LogConfig
 from rlloss.training.config import RunError, flag
 from rlloss.training.functions import FunctionSetting
+from rlloss.training.limits import Capacity, Copies, Count, Rows, Share, Width, Widths, training_bytes
 
 
 @dataclass(kw_only=True)
@@ -27,11 +28,11 @@ class Config(LogConfig):
     episode_length: int = 0
     """The steps that an estimated return covers; by default those of the log's longest episode."""
 
-    members: int = 7
+    members: Count = 7
     """The size of the model ensemble."""
     elites: int = 5
     """How many members the rollouts use."""
-    model_hidden: tuple[int, ...] = (64, 64, 64)
+    model_hidden: Widths = (64, 64, 64)
     """The widths of the model's hidden layers."""
     model_backbone: BackboneName = "mlp"
     """The model's kind of network."""
@@ -49,20 +50,20 @@ class Config(LogConfig):
     """Updates of the critics alone, on the log."""
     filter_updates: int = 500
     """Updates of the transition filter, if --candidates or the penalty needs one."""
-    filter_hidden: tuple[int, ...] = (64, 64)
+    filter_hidden: Widths = (64, 64)
     """The widths of the filter's hidden layers."""
     filter_every: int = 10
     """The filter's updates between two snapshots."""
-    filter_snapshots: int = 50
+    filter_snapshots: Count = 50
     """How many snapshots it averages."""
     fit_lr: float = 3e-3
     """Adam's first learning rate for the models, the filter and cloning. It falls linearly to zero."""
     patience: int = 5
     """Checks of the held-out loss, 100 updates apart, that may bring no gain before a fit stops."""
 
-    horizon: int = 5
+    horizon: Rows = 5
     """The steps of a model rollout."""
-    rollouts: int = 1000
+    rollouts: Rows = 1000
     """How many rollouts start at once."""
     updates_per_rollout: int = 200
     """SAC updates between two rounds of rollouts."""
@@ -70,7 +71,7 @@ class Config(LogConfig):
     """Sample the model's next state, instead of taking its mean."""
     redraw_every: int = 1
     """Steps between two draws of a rollout's member; 0 keeps one for the whole trajectory."""
-    candidates: int = 0
+    candidates: Copies = 0
     """Above 0, the transition filter picks each next state from this many; 50 is usual."""
     filter_temperature: float = 0.1
     """How freely it picks; 0 takes the most realistic."""
@@ -78,9 +79,9 @@ class Config(LogConfig):
     """End a rollout before a step that the filter finds less realistic than this; 0.6 is usual."""
     disturbance: float = 0.0
     """The size of each trajectory's change of dynamics, in deviations of the data; 0.05 is usual."""
-    disturbance_networks: int = 100
+    disturbance_networks: Copies = 100
     """How many such changes there are."""
-    disturbance_hidden: int = 16
+    disturbance_hidden: Width = 16
     """The width of the random network behind each."""
     disturbed: tuple[str, ...] = ()
     """The observations to disturb, by the names that rlloss inspect shows; by default all."""
@@ -90,24 +91,24 @@ class Config(LogConfig):
     """How the model's uncertainty is measured."""
     penalty_weight: float = 0.0
     """What a unit of uncertainty takes from a model row's reward; 0.5 to 5 is usual."""
-    penalty_draws: int = 20
+    penalty_draws: Copies = 20
     """For filter-std: how many next states the deviation is taken over."""
     penalty_reward: bool = True
     """For aleatoric: include the deviation of a learned reward."""
-    real_ratio: float = 0.05
+    real_ratio: Share = 0.05
     """The share of each batch that comes from the log."""
-    buffer_size: int = 100_000
+    buffer_size: Capacity = 100_000
     """How many model transitions are kept."""
 
-    batch_size: int = 256
+    batch_size: Rows = 256
     """Transitions in each update."""
-    critics: int = 4
+    critics: Count = 4
     """How many critics there are."""
     lr: float = 1e-3
     """Adam's learning rate for SAC."""
-    gamma: float = 0.99
+    gamma: Share = 0.99
     """The discount."""
-    tau: float = 0.01
+    tau: Share = 0.01
     """How far each update moves the targets."""
     alpha: float = 0.2
     """The fixed temperature."""
@@ -142,6 +143,11 @@ class Config(LogConfig):
         *("episode_length", "weight_decay", "filter_temperature", "filter_threshold"),
     )
     adjustable: ClassVar[tuple[str, ...]] = ("episode_length",)
+    scoring: ClassVar[tuple[str, ...]] = ("episode_length",)
+
+    def least_memory(self) -> int:
+        critics = training_bytes(self.critic_hidden or self.hidden, self.batch_size, self.critics)
+        return training_bytes(self.hidden) + critics + training_bytes(self.model_hidden, self.batch_size, self.members)
 
     @property
     def needs_filter(self) -> bool:
@@ -155,7 +161,6 @@ class Config(LogConfig):
                 self.penalty != Config.penalty and not self.penalty_weight
             ),
             f"--elites {self.elites} is more than --members {self.members}.": self.elites > self.members,
-            f"--real-ratio must be at most 1, not {self.real_ratio}.": self.real_ratio > 1,
             f"--held-out must be below 1, not {self.held_out}.": self.held_out >= 1,
             f"--filter-updates must be at least {self.filter_every}, for one snapshot.": self.filter_updates
             < self.filter_every,

@@ -19,6 +19,7 @@ from rlloss.recipes.parts.offline.log_config import LogConfig, parse_columns
 from rlloss.recipes.parts.offline.networks import resting_action, window_of
 from rlloss.training.config import RunError
 from rlloss.training.envs.gym_batch import Spaces
+from rlloss.training.envs.units import ActionUnits
 from rlloss.training.functions import load_function
 from rlloss.training.run import Run
 
@@ -29,7 +30,8 @@ class Data(NamedTuple):
     """A log, ready to train on.
 
     Attributes:
-        log: The transitions, with the function's rewards if there is one. ``observation`` is a window's state.
+        log: The transitions, with the function's rewards if there is one. ``observation`` is a window's state,
+            and actions are as ``run.spaces`` bounds them.
         as_read: The same before those changes.
         in_order: Whether each episode's rows follow one another.
         functions: The user's ``reward`` and ``terminated``, for such states, or ``None``.
@@ -58,7 +60,7 @@ def spaces_of(log: Log) -> Spaces:
 
 def _open(run: Run, config: LogConfig) -> Log:
     """The log. Sets ``run.spaces``; without an environment the bounds are the log's extremes."""
-    true = run.make_env(1, continuous=True).spaces if config.env else None
+    true = run.make_env(1, continuous=True).spaces.unscaled() if config.env else None
     specs = () if true is None else (Unbounded(true.observation_shape), true.action_spec)
     with log_errors():
         log = open_log(config.data, parse_columns(config.columns), config.decimal_comma, *specs)
@@ -76,6 +78,7 @@ def _open(run: Run, config: LogConfig) -> Log:
     for name, low, high in zip(element_names(log.roles["actions"]), run.spaces.low, run.spaces.high, strict=True):
         if low == high:
             raise RunError(f"{name!r} in {config.data} never changes, so the log cannot tell what it does. Remove it.")
+    run.spaces = run.spaces.scaled() if config.scale_actions else run.spaces
     return log
 
 
@@ -88,8 +91,9 @@ def read_data(run: Run, config: LogConfig) -> Data:
     names = ("reward", "terminated")
     found = {name: load_function(name, getattr(config, name, ""), run.spaces, run.device) for name in names}
     rows = as_read.copy()
-    if found["reward"] is not None:
-        relabel(rows, found["reward"])
+    if reward := load_function("reward", config.reward, run.spaces.unscaled(), run.device):
+        relabel(rows, reward)
+    rows["action"] = ActionUnits(run.spaces).to_networks(rows["action"])
 
     def on_windows(function: Any) -> Any:
         return function and (lambda now, action, after: function(window.newest(now), action, window.newest(after)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from rlloss.training.config import RunConfig, RunError
 from rlloss.training.functions import FunctionSetting
+from rlloss.training.limits import Count, Widths
 
 if TYPE_CHECKING:
     ColumnsSetting: TypeAlias = Any
@@ -46,14 +47,14 @@ class LogConfig(RunConfig):
     """Read 1,234 in a table as 1.234, where no cell settles the decimal mark."""
     reward: FunctionSetting = ""
     """reward(state, action, next_state), as module:function, in place of the log's. It can read state["Heat"]."""
-    history: int = 1
+    history: Count = 1
     """How many of the latest steps the networks see, with the actions between them. A delay needs more than 1."""
     env: str = ""
     """A Gymnasium environment, used only for its action bounds and to score the policy. It observes the log's
     observations, then its exogenous columns."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """The widths of the policy's hidden layers."""
-    critic_hidden: tuple[int, ...] = ()
+    critic_hidden: Widths = ()
     """The critics'; by default the same."""
     backbone: BackboneName = "mlp"
     """The kind of network of the policy and the critics. A convolution runs over --history."""
