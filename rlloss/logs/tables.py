@@ -184,9 +184,8 @@ class Table:
             cells = cells.flatten()
         return cells.to_numpy(zero_copy_only=False).reshape(rows, -1)
 
-    def _time(self, role: str, name: str, blocks: dict[str, Block]) -> np.ndarray:
+    def _time(self, role: str, name: str, cells: Any, blocks: dict[str, Block]) -> np.ndarray:
         """The seconds in a column of text."""
-        cells = self._batches([self._expression(role, name)]).read_all().column(0)
         if cells.null_count:
             self._refuse(role, name, cells.is_null().index(True).as_py())
         self._reading.close()
@@ -204,13 +203,17 @@ class Table:
         first = self._batches([self._expression(role, names[0])], 1).read_all().column(0).combine_chunks()
         return all(numbers(first, mark).null_count for mark in ".,")
 
-    def _blocks(self, roles: Mapping[str, Sequence[str]]) -> dict[str, Block]:
-        chunks: dict[str, list[np.ndarray]] = {role: [] for role in roles}
+    def _blocks(self, roles: Mapping[str, Sequence[str]], written: Sequence[str]) -> dict[str, Block]:
+        """Times that are ``written`` out stay text until their column is whole, since any cell may settle its order."""
+        chunks: dict[str, list[Any]] = {role: [] for role in roles}
         layouts: dict[str, Any] = {}
         start = 0
         for batch in self._batches([self._expression(role, name) for role, names in roles.items() for name in names]):
             cells = iter(batch.columns)
             for role, names in roles.items():
+                if role in written:
+                    chunks[role].append(next(cells))
+                    continue
                 parts = [self._values(role, name, next(cells), start) for name in names]
                 layout = tuple((name, x.shape[1]) for name, x in zip(names, parts, strict=True))
                 if changed := set(layout) - set(layouts.setdefault(role, layout)):
@@ -219,19 +222,22 @@ class Table:
             start += len(batch)
         if not start:
             raise LogError("The table has no rows.")
-        return {role: Block(np.concatenate(chunks.pop(role)), layouts[role]) for role in roles}
+        blocks = {role: Block(np.concatenate(chunks.pop(role)), layout) for role, layout in layouts.items()}
+        for role in written:
+            time = self._time(role, name := roles[role][0], self._arrow.chunked_array(chunks.pop(role)), blocks)
+            blocks[role] = Block(time[:, None], ((name, 1),))
+        return {role: blocks[role] for role in roles}
 
     def read(self, roles: Mapping[str, Sequence[str]]) -> dict[str, Block]:
         with self._plain_errors(), np.errstate(over="ignore"):
-            written = {role: names[0] for role, names in roles.items() if self._is_written_time(role, names)}
-            plain = {role: names for role, names in roles.items() if role not in written}
-            amounts = [name for role, names in plain.items() if role != "episodes" for name in names]
+            written = [role for role, names in roles.items() if self._is_written_time(role, names)]
+            amounts = [name for role, names in roles.items() if role not in ("episodes", *written) for name in names]
             self._mark = self._mark or self._find_mark(amounts, FIRST_LINES)
             # 1.200 is more than a thousand beside 20,5, even if that is in a column that is not read.
             if not self._mark and self._separator != "," and self._find_mark(self.names, FIRST_LINES) == ",":
                 self._mark = self._find_mark(amounts) or ","
             try:
-                blocks = self._blocks(plain)
+                return self._blocks(roles, written)
             except _UnknownMark as cell:
                 if (mark := self._find_mark(amounts)) is None:
                     raise LogError(
@@ -239,7 +245,4 @@ class Table:
                         "--decimal-comma, or save the table without separators of thousands."
                     ) from None
                 self._mark = mark
-                blocks = self._blocks(plain)
-            for role, name in written.items():
-                blocks[role] = Block(self._time(role, name, blocks)[:, None], ((name, 1),))
-        return {role: blocks[role] for role in roles}
+            return self._blocks(roles, written)
