@@ -3,11 +3,10 @@
 import csv
 import io
 import re
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, islice, takewhile, zip_longest
+from itertools import accumulate, chain, islice, takewhile, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +23,12 @@ _VALUE = re.compile(r"\s*(\W{0,2}\d(?!/[^\W\d])|(true|false|nan|-?inf)\s*$)", re
 
 
 class Sheet(NamedTuple):
-    """The name of each cell in a row, what separates the cells, and how many rows of units were passed over."""
+    """Each cell's name, what separates them, how many rows of units were passed over, and whether rows hold quotes."""
 
     names: list[str]
     separator: str
     units: int
+    quoted: bool
 
 
 def _names(row: list[str], above: list[str]) -> list[str]:
@@ -125,11 +125,13 @@ def copy_rows(path: Path, body: Path, recognised: Callable[[list[str]], int]) ->
                     f"The header has more cells than any row. Put a name that holds {separator!r} in quotes."
                 )
             names = _row_names(lines[ends[start - 1] :], below, len(names), separator) + names
+        quoted = False
         with body.open("w", encoding="utf-8", newline="") as file:
-            file.writelines([*lines[ends[start - 1] :], head.read()])
-            shutil.copyfileobj(text, file, 1 << 20)
+            for part in chain(lines[ends[start - 1] :], [head.read()], iter(lambda: text.read(1 << 20), "")):
+                quoted |= '"' in part
+                file.write(part)
     _check_last_line(body, separator, min(map(len, below), default=0))
     # DuckDB drops all that follows a quote which is never closed, unless it meets another, as in this remark.
     with body.open("ab") as file:
         file.write(b'\n"#"\n')
-    return Sheet([name.removeprefix("# ") for name in names], separator, sum(map(any, rows[top + 1 : start])))
+    return Sheet([name.removeprefix("# ") for name in names], separator, sum(map(any, rows[top + 1 : start])), quoted)

@@ -73,7 +73,9 @@ class Table:
         # As text: types that are guessed from the first rows would round a later 0.5 to a whole number.
         cells = {f"c{i}": "VARCHAR" for i in range(len(sheet.names))}
         dialect = {"sep": sheet.separator, "quotechar": '"', "escapechar": '"', "null_padding": True, "header": False}
-        options = {"auto_detect": False, "parallel": False, "hive_partitioning": False, "buffer_size": 1 << 22}
+        # Only the serial scanner takes line ends within quotes beside short rows, but it keeps the file in memory.
+        scanner = {"parallel": not sheet.quoted, "buffer_size": 1 << 22}
+        options = {"auto_detect": False, "hive_partitioning": False, **scanner}
         first, *others = cells or ["c0"]
         # Blank rows are no steps, nor is a remark or a code fence on a line of its own.
         filled = [f"nullif(trim({cell}), '')" for cell in others]
@@ -212,7 +214,7 @@ class Table:
             cells = iter(batch.columns)
             for role, names in roles.items():
                 if role in written:
-                    chunks[role].append(next(cells))
+                    chunks[role].append(self._arrow.concat_arrays([next(cells)]))  # A copy frees the batch.
                     continue
                 parts = [self._values(role, name, next(cells), start) for name in names]
                 layout = tuple((name, x.shape[1]) for name, x in zip(names, parts, strict=True))
