@@ -99,6 +99,8 @@ def train(name: str, flags: Sequence[str]) -> None:
         folders.append(folder)
         if os.environ.get("RANK", "0") == "0":
             what = "Estimated return, in a learned model" if summary.get("eval_is_estimate") else "Return"
+            if "initial_return_mean" in summary:
+                print(f"Before training: {summary['initial_return_mean']:.2f}.")
             print(f"{what}: {_score(summary, summary['eval_episodes'])}, after {summary['wall_seconds']:.0f} s.")
             print(f"The run is in {folder}" + "".join(f"\nPicture: {path}" for path in sorted(folder.glob("*.png"))))
     if len(folders) > 1 and os.environ.get("RANK", "0") == "0":

@@ -24,6 +24,7 @@ RECIPES = {
     "soft-svg": "one-step stochastic value gradients with an entropy bonus",
     "svg-inf": "stochastic value gradients through whole episodes",
     "dreamer-v3": "learning in the imagination of a world model, from vectors or pixels",
+    "grpo": "group relative policy optimisation of a language model",
 }
 
 

@@ -18,6 +18,7 @@ from rlloss.training.envs.spaces import Pixels, Spaces
 from rlloss.training.envs.units import EnvironmentPolicy
 from rlloss.training.evaluation import evaluate
 from rlloss.training.files import read_tensors
+from rlloss.training.folders import MODEL
 from rlloss.training.processes import usable_device
 from rlloss.training.saving import answers
 
@@ -35,6 +36,11 @@ def _check_probe(policy: nn.Module, probe: dict[str, Any], path: Path) -> None:
 def load(run: str | Path, device: Any, recipe: Any) -> tuple[nn.Module, dict[str, Any]]:
     """The policy as its recipe makes it, and all that was stored with it."""
     path = Path(run) if Path(run).is_file() else Path(run) / "policy.pt"
+    if not path.exists() and path.with_name(MODEL).is_dir():
+        raise RunError(
+            f"The run in {run} has trained a language model, and its score is in summary.json. Open it with "
+            f"AutoModelForCausalLM.from_pretrained({str(path.with_name(MODEL))!r})."
+        )
     if not path.exists() and path.with_name("config.json").exists():
         raise RunError(
             f"The run in {run} has saved no policy yet. It does at its first checkpoint after training begins: wait "

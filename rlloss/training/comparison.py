@@ -9,6 +9,7 @@ import numpy as np
 from rlloss.plots.figures import new_figure
 from rlloss.training.config import ADJUSTABLE, LEARNED_WITH, RunError
 from rlloss.training.files import read_json
+from rlloss.training.folders import MODEL
 
 RESAMPLES = 2000
 # How a run was carried out does not make it another experiment.
@@ -48,11 +49,16 @@ def _distinct(folders: list[Path], runs: dict[Path, dict[str, Any]]) -> list[Pat
     return [folder for folder in folders if folder in kept]
 
 
+def _is_a_runs_model(folder: Path) -> bool:
+    """A language model has a ``config.json`` of its own."""
+    return folder.name in (MODEL, f"{MODEL}.partial") and (folder.parent / "checkpoint.pt").exists()
+
+
 def group_runs(folders: Iterable[str | Path]) -> dict[str, list[Path]]:
     """The runs at or below these folders, by a label that names recipe, environment and the settings that differ."""
     runs: dict[Path, dict[str, Any]] = {}
     for folder in map(Path, folders):
-        if not (found := sorted(folder.rglob("config.json"))):
+        if not (found := sorted(path for path in folder.rglob("config.json") if not _is_a_runs_model(path.parent))):
             raise RunError(f"There is no run in {folder}.")
         runs |= {path.parent.resolve(): read_json(path) for path in found}
     groups: dict[str, list[Path]] = {}

@@ -13,6 +13,8 @@ from rlloss.migrations import former_settings
 from rlloss.training.config import ADJUSTABLE, LEARNED_WITH, RunConfig, RunError, flag
 from rlloss.training.files import read_json, read_tensors, write_json
 
+#: The folder, inside a run's, of a language model.
+MODEL = "model"
 _RESULTS = ("policy.pt", "summary.json", "experience.npz", "curve.png")
 _RUN_FILES = ("config.json", "checkpoint.pt", "metrics", *_RESULTS)
 

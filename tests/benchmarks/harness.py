@@ -8,27 +8,28 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
-def _seconds(fn, calls, device):
+def _seconds(fn, calls, device, clock=time.perf_counter):
     if torch.device(device).type == "cuda":
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         fn()
     if torch.device(device).type == "cuda":
         torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
-def race(contenders, device="cpu", *, rounds=9, round_seconds=0.05, warmup=2):
+def race(contenders, device="cpu", *, rounds=9, round_seconds=0.05, warmup=2, clock=time.perf_counter):
     """The seconds of one call in each round, by name. ``contenders`` maps names to functions without arguments."""
     calls = {}
     for name, fn in contenders.items():
-        _seconds(fn, warmup, device)
+        for _ in range(warmup):
+            fn()
         calls[name] = max(1, round(round_seconds / _seconds(fn, 1, device)))
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, fn in contenders.items():
-            times[name].append(_seconds(fn, calls[name], device))
+            times[name].append(_seconds(fn, calls[name], device, clock))
     return times
 
 

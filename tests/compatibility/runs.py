@@ -11,6 +11,7 @@ from rlloss.recipes import load_policy
 from rlloss.recipes.catalog import recipe_module
 from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.files import read_tensors
+from tests.language.support import saved_model, saved_weights, write_task
 
 STORED = Path(__file__).parent / "stored"
 
@@ -38,22 +39,28 @@ TINY_RUNS = {
     "svg-inf": f"{_SVG} --replay-updates 1 --actor-updates 1",
     "dreamer-v3": "--envs 2 --warmup-frames 20 --batch-size 2 --length 3 --horizon 2 --width 4 --belief-size 8 "
     "--groups 2 --classes 2 --bins 5",
+    "grpo": "--groups 2 --group-size 5 --max-new-tokens 4 --lr 0.01 --beta 0.1",
 }
 
 
 def tiny_run(recipe, folder):
-    """The command's arguments. A log for an offline recipe is written beside the run."""
+    """The command's arguments. An offline recipe's log, or a model with its prompts, is written beside the run."""
     flags = f"train {recipe} --env Pendulum-v1 --frames 60 --eval-episodes 1 --no-progress {TINY_RUNS[recipe]}".split()
     if recipe in ("offline-sac", "iql"):
         uniform, log = np.random.default_rng(0).uniform, folder.with_name(f"{folder.name}-log.npz")
         ends = {"terminals": np.zeros(60), "timeouts": np.arange(60) % 10 == 9}
         np.savez(log, observations=uniform(size=(60, 3)), actions=uniform(size=60), rewards=uniform(size=60), **ends)
         flags += ["--data", str(log)]
+    if recipe == "grpo":
+        model, prompts = write_task(folder.parent)
+        flags += ["--env", "", "--model", str(model), "--prompts", str(prompts)]
     return [*flags, "--out", str(folder)]
 
 
 def act(folder):
     """What the run's saved policy does with one fixed observation."""
+    if (folder / "model").exists():
+        return saved_model(folder / "model")(torch.tensor([[3, 4]])).logits.detach()
     size = read_tensors(folder / "policy.pt")["spaces"]["observation_shape"][0]
     state = TensorDict(observation=torch.tensor([[0.6, 0.8, -1.0, 0.1]])[:, :size], batch_size=[1])
     policy = load_policy(folder)
@@ -64,11 +71,15 @@ def act(folder):
 
 def weights(folder):
     """The parameters of the run's saved policy, as one vector."""
+    if (folder / "model").exists():
+        return saved_weights(folder / "model")
     return torch.cat([p.detach().flatten() for p in load_policy(folder).parameters()])
 
 
 def has_trained(folder):
     """Whether the saved policy's parameters differ from those that the run's seed started it with."""
+    if (folder / "model").exists():
+        return not torch.equal(weights(folder), saved_weights(folder.parent / "start"))
     stored = read_tensors(folder / "policy.pt")
     recipe = recipe_module(stored["recipe"])
     torch.manual_seed(stored["config"]["seed"])

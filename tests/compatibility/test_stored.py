@@ -66,13 +66,15 @@ def test_a_stored_run_acts_as_it_did_and_resumes(name, recipe, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     assert_close(act(run), torch.load("action.pt"), rtol=1e-4, atol=1e-4)
-    stored = read_tensors(run / "policy.pt")
+    stored = None if recipe == "grpo" else read_tensors(run / "policy.pt")
     before, start = read_json(run / "summary.json")["frames"], weights(run)
     # The first runs of the value-gradient recipes end long before their warm-up does.
     frames = 100 if has_trained(run) else 1040
     assert main(["train", recipe, "--resume", "--out", "run", "--frames", str(frames)]) == 0
     assert read_json(run / "summary.json")["frames"] > before
     assert not torch.equal(weights(run), start)
+    if stored is None:  # A language model has no actions with units.
+        return
     spaces = read_tensors(run / "policy.pt")["spaces"]
     assert (spaces["low"], spaces["high"]) == (stored["spaces"]["low"], stored["spaces"]["high"])  # In the same units.
     assert bool(spaces["units"]) == bool(stored["spaces"].get("units"))

@@ -47,3 +47,10 @@ def test_a_run_moves_between_the_cpu_and_the_device(recipe, tmp_path):
         before = weights(tmp_path)
         assert main(f"train {recipe} --resume --out {tmp_path} --frames {frames} {flags}".split()) == 0
         assert (weights(tmp_path) != before).any()
+
+
+def test_a_language_model_trains_on_the_device_and_resumes_on_the_cpu(tmp_path):
+    run = tmp_path / "run"
+    assert main([*tiny_run("grpo", run), "--frames", "20", "--epochs", "2", "--device", "cuda"]) == 0
+    assert has_trained(run)
+    assert main(["train", "grpo", "--resume", "--out", str(run), "--frames", "30", "--device", "cpu"]) == 0

@@ -1,5 +1,7 @@
 """Two ranks under FSDP2, with unequal counts of tokens, make the update of one process."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,8 +9,10 @@ from torch.testing import assert_close
 import rlloss
 from rlloss import language
 from rlloss.functional import across_ranks
+from rlloss.recipes import RunError, grpo
+from rlloss.training.files import read_tensors
 from tests.distributed.launch import on_two_ranks
-from tests.language.support import LAYOUTS, hugging_face, rollout
+from tests.language.support import LAYOUTS, hugging_face, rollout, write_task
 
 SHARES = [slice(0, 3), slice(3, None)]
 SETTINGS = {
@@ -78,3 +82,26 @@ def test_fsdp_with_unequal_token_counts_makes_the_update_of_one_process():
     assert all(outputs[0]["gradient_norm"] > 0.5 for outputs, _ in list(expected.values())[:2])
     for found in on_two_ranks(on_rank):
         assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def run_on_rank(settings, rank):
+    prompts = []
+
+    def reward(completion, example):
+        prompts.append(example["prompt"])
+        return 1 / 0 if rank and len(prompts) == 20 else len(completion)
+
+    with pytest.raises(RunError, match=r"ZeroDivisionError.*after frame 32"):
+        grpo.train(grpo.Config(**settings, reward=reward))
+    assert read_tensors(settings["out"] / "checkpoint.pt")["frames"] == 32
+    assert grpo.train(grpo.Config(**settings, reward=reward, resume=True))["frames"] == 48
+    return set(prompts[2:-2])
+
+
+@pytest.mark.slow
+def test_the_recipes_ranks_share_out_the_prompts_and_stop_together(tmp_path):
+    model, prompts = write_task(tmp_path)
+    settings = {"model": str(model), "prompts": prompts, "out": tmp_path / "run", "progress": False}
+    settings |= {"frames": 48, "groups": 2, "group_size": 4, "eval_episodes": 2, "max_new_tokens": 4}
+    first, second = on_two_ranks(partial(run_on_rank, settings))
+    assert len(first) == len(second) == 6 and first.isdisjoint(second)

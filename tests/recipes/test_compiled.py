@@ -15,7 +15,7 @@ STEADY = {"trpo": "--damping 0.1"}
 # Each recipe with its flags. LaProp takes a whole step along a gradient that is only rounding, as the 2025 actor's is
 # while the critic is still zero, so the two come apart.
 COMPARABLE = [
-    *((recipe, STEADY.get(recipe, "")) for recipe in RECIPES),
+    *((recipe, STEADY.get(recipe, "")) for recipe in RECIPES if recipe != "grpo"),  # It refuses --compile.
     ("dreamer-v3", "--optimizer laprop --warmup 2 --pixels --image-size 8"),
     ("dreamer-v3", "--version 2025"),
 ]
