@@ -24,17 +24,23 @@ from rlloss.algorithms.dreamer.imagined_terms import (
 from rlloss.algorithms.dreamer.loss import DreamerV3Loss
 from rlloss.algorithms.dreamer.model_terms import ContinuationLoss, LatentKLLoss, ReconstructionLoss, RewardLoss
 from rlloss.algorithms.dreamer.world_model import WorldModel
+from rlloss.algorithms.fql import FQLLoss
 from rlloss.algorithms.impala import ImpalaLoss
 from rlloss.algorithms.iql import IQLLoss
+from rlloss.algorithms.mpo import MPOLoss
 from rlloss.algorithms.offline_sac import OfflineSACLoss
 from rlloss.algorithms.ppo import PPOLoss
+from rlloss.algorithms.pqn import PQNLoss
+from rlloss.algorithms.qmix import QMixLoss
 from rlloss.algorithms.sac import SACLoss
 from rlloss.algorithms.svg.loss import SVGLoss
 from rlloss.algorithms.svg.policy_terms import OneStepSVGLoss, TrajectorySVGLoss
 from rlloss.algorithms.td3 import TD3Loss
 from rlloss.algorithms.td3_bc import TD3BCLoss
+from rlloss.algorithms.tdmpc2.loss import TDMPC2Loss
 from rlloss.algorithms.tqc import TQCLoss
 from rlloss.algorithms.trust_region.surrogate import TrustRegionLoss
+from rlloss.algorithms.xqc import XQCLoss
 from rlloss.batch.context import Context
 from rlloss.batch.episodes import EpisodeKeys
 from rlloss.compiler.recorder import TraceError
@@ -69,7 +75,7 @@ from rlloss.terms.entropy import EntropyLoss, TemperatureLoss
 from rlloss.terms.fitted_values import FittedValueLoss
 from rlloss.terms.harmonized import Harmonized
 from rlloss.terms.importance import ImportanceRatio
-from rlloss.terms.joint_batch import JointQValueLoss
+from rlloss.terms.joint_batch import JointCategoricalLoss, JointQValueLoss
 from rlloss.terms.offline import AdvantageWeightedLoss, CloningQPolicyLoss, ConservativeLoss, ExpectileValueLoss
 from rlloss.terms.policy_gradient import PolicyGradientLoss
 from rlloss.terms.streams import RewardStreams
@@ -108,6 +114,7 @@ __all__ = [
     "Estimator",
     "ExpectedQ",
     "ExpectileValueLoss",
+    "FQLLoss",
     "FittedValueLoss",
     "GradientReport",
     "HLGaussLoss",
@@ -120,18 +127,22 @@ __all__ = [
     "ImpalaLoss",
     "ImportanceRatio",
     "IntrinsicReward",
+    "JointCategoricalLoss",
     "JointQValueLoss",
     "LambdaReturn",
     "LatentKLLoss",
     "Loss",
+    "MPOLoss",
     "Masked",
     "ModelLikelihoodLoss",
     "OfflineSACLoss",
     "OneStepBootstrap",
     "OneStepSVGLoss",
     "PPOLoss",
+    "PQNLoss",
     "PolicyGradientLoss",
     "ProjectedQ",
+    "QMixLoss",
     "QPolicyLoss",
     "QValueLoss",
     "QuantileDoubleQ",
@@ -146,6 +157,7 @@ __all__ = [
     "SVGLoss",
     "TD3BCLoss",
     "TD3Loss",
+    "TDMPC2Loss",
     "TQCLoss",
     "Target",
     "Temperature",
@@ -160,6 +172,7 @@ __all__ = [
     "VTrace",
     "ValueLoss",
     "WorldModel",
+    "XQCLoss",
     "check_faults",
     "data",
     "extending",

@@ -19,6 +19,7 @@ from rlloss.core.action_values import (
 from rlloss.core.estimator import check_estimator_type
 from rlloss.core.loss import Routes
 from rlloss.core.reduction import Reduction, Terms
+from rlloss.functional.shapes import widen
 from rlloss.networks.categorical_critic import check_support
 from rlloss.networks.policies import bounds, check_stochastic, half_range_of, stored_action_keys
 from rlloss.networks.temperature import as_temperature
@@ -26,6 +27,7 @@ from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.devices import device_of
 from rlloss.plumbing.keys import Key, Keys, under_next, unique
+from rlloss.plumbing.torchrl_internals import ensemble_logits
 
 __all__ = [
     "CriticKeys",
@@ -48,6 +50,7 @@ __all__ = [
     "check_support",
     "chosen",
     "device_of",
+    "ensemble_logits",
     "half_range_of",
     "is_categorical",
     "is_discrete",
@@ -59,4 +62,5 @@ __all__ = [
     "support_of",
     "under_next",
     "unique",
+    "widen",
 ]

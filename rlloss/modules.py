@@ -4,6 +4,8 @@ from rlloss.algorithms.dreamer.networks import DreamerActor, DreamerMLP, SymlogH
 from rlloss.algorithms.dreamer.percentiles import PercentileNormalizer
 from rlloss.algorithms.dreamer.rssm import RSSM
 from rlloss.algorithms.svg.reproduction import reproduce
+from rlloss.algorithms.tdmpc2.networks import PolicyPrior
+from rlloss.algorithms.tdmpc2.planner import PlanningPolicy
 from rlloss.dynamics.models import Dynamics, GaussianDynamics, Prediction
 from rlloss.dynamics.transition_filter import TransitionFilter
 from rlloss.dynamics.windows import Window
@@ -18,7 +20,7 @@ from rlloss.networks.augmentation import RandomShift
 from rlloss.networks.backbones import FeatureTransformer, ResidualMLP, TemporalConvolution
 from rlloss.networks.distributions import Gaussian, TanhGaussian
 from rlloss.networks.ensembles import EnsembleMLP
-from rlloss.networks.eval_mode import InEvalMode
+from rlloss.networks.eval_mode import InEvalMode, InSourceMode
 from rlloss.networks.moments import RunningMoments
 from rlloss.networks.multiplier import Multiplier
 
@@ -35,9 +37,12 @@ __all__ = [
     "GaussianActor",
     "GaussianDynamics",
     "InEvalMode",
+    "InSourceMode",
     "MultiCategoricalActor",
     "Multiplier",
     "PercentileNormalizer",
+    "PlanningPolicy",
+    "PolicyPrior",
     "Prediction",
     "RandomShift",
     "ResidualMLP",

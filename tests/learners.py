@@ -8,7 +8,16 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.modules import QValueActor, ValueOperator
+from torchrl.modules import (
+    MLP,
+    FlowMatchingPolicy,
+    OneStepPolicy,
+    QMixer,
+    QValueActor,
+    TdMpc2QEnsemble,
+    ValueOperator,
+    WorldModel,
+)
 
 import rlloss
 from rlloss.modules import (
@@ -20,6 +29,7 @@ from rlloss.modules import (
     EnsembleMLP,
     GaussianActor,
     GaussianDynamics,
+    PolicyPrior,
     TanhGaussianActor,
     TwoHotHead,
 )
@@ -271,6 +281,101 @@ def dreamer(problem):
     return Learner(loss, value=value, policy=model.policy(actor))
 
 
+def categorical_of(problem):
+    return rlloss.CategoricalCritic(EnsembleMLP(problem.observation_size + 1, len(SUPPORT), hidden=[64]), SUPPORT)
+
+
+def xqc(problem):
+    actor, critics = actor_of(problem), categorical_of(problem)
+    loss = rlloss.XQCLoss(actor, critics, target_entropy=0.0, gamma=problem.gamma, alpha=fixed())
+    return Learner(loss, value=critics, policy=actor, temperature=ALPHA)
+
+
+def hl_gauss(problem):
+    actor, critics = actor_of(problem), categorical_of(problem)
+    target = rlloss.ClippedDoubleQ(actor, rlloss.Target(critics), gamma=problem.gamma, temperature=ALPHA)
+    parts = {
+        "qvalue": rlloss.HLGaussLoss(critics, target),
+        "actor": rlloss.QPolicyLoss(actor, critics, temperature=ALPHA),
+    }
+    return Learner(rlloss.Compose(parts), value=critics, policy=actor, temperature=ALPHA)
+
+
+def mpo(problem):
+    """The limits are loose, since the usual ones are for many more updates."""
+    actor, critics, size = actor_of(problem), critics_of(problem), None if problem.discrete else 1
+    loss = rlloss.MPOLoss(
+        actor, critics, action_size=size, gamma=problem.gamma, kl_limit=0.1, std_kl_limit=0.1, samples=8
+    )
+    if not problem.discrete:
+        loss["std"].multiplier = rlloss.modules.Multiplier(0.1, size)
+    return Learner(loss, value=critics, policy=actor)
+
+
+def pqn(problem):
+    """Peng's return follows the policy that acts, so with random actions only a small lambda gives the best values."""
+    network = MLP(
+        problem.observation_size,
+        problem.action_size,
+        num_cells=[32],
+        norm_class=nn.LayerNorm,
+        norm_kwargs={"normalized_shape": 32},
+    )
+    q = QValueActor(network, spec=problem.action_spec)
+    loss = rlloss.PQNLoss(q, gamma=problem.gamma, lmbda=0.1)
+    return Learner(loss, value=q, policy=q, prepare=loss.estimator)
+
+
+def qmix(problem):
+    """A team of one, whose mixer sees the same state."""
+    network = nn.Sequential(net(problem.observation_size, problem.action_size), nn.Unflatten(-1, (1, -1)))
+    q = TensorDictModule(network, ["observation"], [("agents", "action_value")])
+    mixer = TensorDictModule(QMixer((problem.observation_size,), 8, 1, "cpu"), ["values", "observation"], ["team"])
+
+    def as_team(batch):
+        batch["agents", "action"] = batch["action"].unsqueeze(-1)
+        for rows in (batch, batch["next"]):
+            rows["agents", "action_mask"] = rows["action_mask"].unsqueeze(-2)
+
+    def value(rows):
+        own = network(rows["observation"]).gather(-1, rows["action"][:, None, None])
+        return mixer.module(own, rows["observation"])
+
+    def policy(rows):
+        return rows.set("action", network(rows["observation"])[:, 0].argmax(-1))
+
+    return Learner(rlloss.QMixLoss(q, mixer, gamma=problem.gamma), value=value, policy=policy, prepare=as_team)
+
+
+def fql(problem):
+    size, critics = problem.observation_size, critics_of(problem)
+    flow, actor = FlowMatchingPolicy(net(size + 2, 1), 1, 2), OneStepPolicy(nn.Linear(size + 1, 1), 1)
+    loss = rlloss.FQLLoss(flow, actor, critics, alpha=0.1, gamma=problem.gamma)
+    return Learner(loss, value=critics, policy=actor)
+
+
+def tdmpc2(problem):
+    reads, bins = ["latent", "action"], torch.linspace(-1.5, 1.5, 31)
+    mlp = partial(MLP, num_cells=[64], activation_class=nn.ReLU)
+    model = WorldModel(
+        TensorDictModule(
+            nn.Sequential(nn.Linear(problem.observation_size, 16), nn.LayerNorm(16, elementwise_affine=False)),
+            ["observation"],
+            ["latent"],
+        ),
+        TensorDictModule(mlp(17, 16), reads, [("next", "latent")]),
+        TensorDictModule(mlp(17, 31), reads, [("next", "reward_logits")]),
+    )
+    prior = PolicyPrior(nn.Linear(16, 2))
+    critics = TdMpc2QEnsemble([mlp(17, 31) for _ in range(2)], num_bins=31, vmin=-1.5, vmax=1.5)
+    loss = rlloss.TDMPC2Loss(model, prior, critics, horizon=2, gamma=problem.gamma, consistency_coeff=0.1)
+
+    def value(rows):
+        return rlloss.functional.symexp(critics(model.encode(rows))["q_logits"].softmax(-1) @ bins)
+
+    return Learner(loss, value=value, policy=lambda rows: rows.set("action", prior(model.encode(rows))["mean"]))
+
+
 class Entry(NamedTuple):
     build: object
     actions: str
@@ -288,6 +393,15 @@ LEARNERS = {
     "sac_tuned": Entry(partial(tuned, rlloss.SACLoss), "continuous"),
     "tqc": Entry(partial(soft, rlloss.TQCLoss, outputs=5, drop=1), "continuous"),
     "crossq": Entry(partial(soft, rlloss.CrossQLoss), "continuous"),
+    "xqc": Entry(xqc, "continuous"),
+    "hl_gauss": Entry(hl_gauss, "continuous"),
+    "mpo": Entry(mpo, "continuous"),
+    "mpo_discrete": Entry(mpo, "discrete"),
+    "pqn": Entry(pqn, "discrete"),
+    "qmix": Entry(qmix, "discrete"),
+    "fql": Entry(fql, "continuous"),
+    # The states after the noisy transition never start an unroll, and a predicted state cannot tell them apart.
+    "tdmpc2": Entry(tdmpc2, "continuous", {"skip": "noisy transition"}),
     "td3": Entry(partial(deterministic, rlloss.TD3Loss), "continuous"),
     "td3_bc": Entry(partial(deterministic, rlloss.TD3BCLoss), "continuous"),
     "iql": Entry(iql, "continuous"),

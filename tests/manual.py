@@ -6,7 +6,7 @@ import types
 
 import torch
 import torchrl.objectives
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
@@ -24,8 +24,10 @@ from rlloss.training.functions import pendulum_reward
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 IMPORTED = [torch, rlloss, TensorDictModule, LazyTensorStorage, ReplayBuffer, Compose, InitTracker, TransformedEnv]
 IMPORTED += [MultiStepTransform, MLP, QValueActor, SoftUpdate, TargetNetUpdaterHook, Trainer, GaussianDynamics]
+IMPORTED += [nn, Collector, TensorDictReplayBuffer, TensorDictSequential, ValueOperator]
 IMPORTED += [MixedReplayBuffer, ModelRollout, ModelUncertainty, UncertaintyPenalty]
 QUICKER = {
+    "LazyTensorStorage(50_000), batch_size=256": "LazyTensorStorage(16), batch_size=2",
     "total_frames=6000": "total_frames=20",
     "total_frames=100_000": "total_frames=16",
     "frames=20_000": "frames=2048, epochs=1, eval_episodes=1",
@@ -55,10 +57,15 @@ def given(page):
     names |= {"env": env, "actor": actor, "batch": batch, "buffer": buffer, "q1": q1, "q2": q2, "critics": critics}
     names |= {"loss": loss, "optimizer": torch.optim.Adam(loss.trained_parameters()), "action_spec": env.action_spec}
     names |= {"collector": [batch[None].clone()], "observation_size": 3, "state_size": 3, "action_size": 1}
-    names |= dict.fromkeys(("steps", "epochs", "updates"), 2) | {x.__name__: x for x in IMPORTED}
+    names |= dict.fromkeys(("steps", "epochs", "updates"), 2) | {x.__name__.rpartition(".")[2]: x for x in IMPORTED}
     match page:
         case "odd-input":
             names["update"] = rlloss.Update(loss, names["optimizer"])
+        case "constraints":
+            cost = batch["action"].abs()
+            batch["next"].update({"cost": cost, "episode_cost": cost.cumsum(0)})
+            batch["next", "done"][-1] = batch["next", "truncated"][-1] = True
+            names |= {"collector": [batch[None].clone()], "buffer": types.SimpleNamespace(sample=batch.clone)}
         case "curiosity":
             names |= {"predictor": nn.Linear(3, 4), "target": nn.Linear(3, 4)}
         case "dreamer":

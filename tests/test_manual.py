@@ -1,8 +1,11 @@
 """The code and the commands in the README and the manual run."""
 
+import re
 from pathlib import Path
 
 import pytest
+import torchrl.objectives
+import torchrl.objectives.llm
 
 from rlloss.cli import main
 from rlloss.recipes.catalog import recipe_module
@@ -31,3 +34,16 @@ def test_a_command_on_the_page_of_scores_is_valid(command, monkeypatch):
         recipe_module(name), "train", lambda config: config.check() or {"eval_episodes": 0, "wall_seconds": 0}
     )
     assert main(["train", name, *flags]) == 0
+
+
+def test_each_of_torchrls_losses_has_a_row():
+    exports = [(name, getattr(x, name)) for x in (torchrl.objectives, torchrl.objectives.llm) for name in x.__all__]
+    losses = {name for name, x in exports if isinstance(x, type) and torchrl.objectives.LossModule in x.__mro__[1:]}
+    first_cells = re.findall(r"^\|(.+?) \|", (ROOT / "docs" / "from-torchrl.md").read_text(), re.MULTILINE)
+    assert len(losses) > 40
+    assert losses - set(re.findall(r"\w+", " ".join(first_cells))) == set()
+
+
+@pytest.mark.parametrize("page", ["constraints", "shared-encoder"])
+def test_an_algorithm_from_public_parts_takes_at_most_25_lines(page):
+    assert max(block.count("\n") for block in BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())) <= 25

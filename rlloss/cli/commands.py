@@ -44,6 +44,8 @@ def _score(result: dict[str, Any], episodes: int) -> str:
     digits = 1 if abs(result["eval_return_mean"]) >= 10 else 2
     score = f"{result['eval_return_mean']:.{digits}f} +/- {result['eval_return_std']:.{digits}f}"
     sampled = " (with a sampled latent state; an export takes its mode)" if result.get("eval_samples_state") else ""
+    if (prior := result.get("eval_prior_return_mean")) is not None:
+        sampled = f" (with planning; an export holds the prior, which scores {prior:.1f})"
     return f"{score} over {episodes} episodes{sampled}"
 
 

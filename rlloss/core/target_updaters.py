@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torchrl.modules import TdMpc2QEnsemble
 
 from rlloss.networks.targets import HALF, Copied, Pair, Target, follow, pair_of, resume_average
 from rlloss.plumbing.selections import Selection
@@ -56,7 +57,7 @@ class TargetUpdaters(nn.Module):
                 paced.append(module)
             elif isinstance(module, Target):
                 pairs += module.pairs()
-            elif is_torchrls(module):
+            else:
                 pairs += [pair_of(target, source) for target, source in target_pairs(module)]
         return pairs, paced
 
@@ -116,4 +117,4 @@ def is_torchrls(module: nn.Module) -> bool:
     return is_loss_module(module) and not isinstance(module, TargetUpdaters)
 
 
-_target_holders = Selection(lambda module: isinstance(module, Target) or is_torchrls(module))
+_target_holders = Selection(lambda module: isinstance(module, Target | TdMpc2QEnsemble) or is_torchrls(module))

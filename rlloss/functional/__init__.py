@@ -3,6 +3,7 @@
 from rlloss.functional.distributional import hl_gauss, huber, project, quantile_error
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.images import ssim
+from rlloss.functional.quantiles import masked_quantiles
 from rlloss.functional.ranks import across_ranks
 from rlloss.functional.returns import gae, lambda_return, one_step_return
 from rlloss.functional.scan import discounted_scan
@@ -18,6 +19,7 @@ __all__ = [
     "hl_gauss",
     "huber",
     "lambda_return",
+    "masked_quantiles",
     "one_step_return",
     "project",
     "quantile_error",

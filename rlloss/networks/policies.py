@@ -29,6 +29,7 @@ from torchrl.modules import (
 from rlloss._torch import uncompiled
 from rlloss.functional.shapes import widen
 from rlloss.networks.distributions import Gaussian, TanhGaussian
+from rlloss.networks.eval_mode import InEvalMode
 from rlloss.networks.scoring import draw, over_action_vectors
 from rlloss.networks.targets import Target
 from rlloss.plumbing.calls import (
@@ -98,7 +99,7 @@ def check_room(low: Any, high: Any) -> None:
 
 def _inner(actor: Any) -> tuple[list[Any], Any] | None:
     """For a wrapper or a sequence: the modules that run first, and the one that chooses the action."""
-    if isinstance(actor, Frozen | Target | DistributedDataParallel):
+    if isinstance(actor, Frozen | Target | InEvalMode | DistributedDataParallel):
         return [], actor.module
     if uncompiled(actor) is not actor:
         return [], uncompiled(actor)
@@ -204,6 +205,8 @@ def distribution(actor: Any, td: TensorDictBase, memo: Memo | None = None) -> Di
     """``actor.get_dist(td)``, which may write into ``td``."""
     if isinstance(actor, Frozen):
         return while_frozen(actor, lambda module: distribution(module, td))
+    if isinstance(actor, InEvalMode):
+        return actor._apply_to(lambda module: distribution(module, td))
     resume_memory(actor, td)
     if (
         isinstance(actor, ProbabilisticTensorDictModule)

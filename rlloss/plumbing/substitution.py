@@ -183,3 +183,23 @@ def in_eval_mode(modules: list[nn.Module], stand_ins: StandIns) -> Iterator[Any]
         )
     else:
         yield twin(modules, stand_ins, training=False)
+
+
+@contextmanager
+def in_modes(modules: list[nn.Module], modes: list[bool], stand_ins: StandIns) -> Iterator[Any]:
+    """The same with a mode for each module, and with the stand-ins under ``torch.compile`` too."""
+    if torch.compiler.is_compiling():
+        before = [module.training for module in modules]
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        with Swap(modules, stand_ins):
+            yield modules[0]
+        for module, mode in zip(modules, before, strict=True):
+            module.training = mode
+        return
+    with in_eval_mode(modules, stand_ins) as root:
+        twins: dict[Any, Any] = {modules[0]: root}
+        for module, mode in zip(modules, modes, strict=True):  # Each comes after the one that holds it.
+            vars(twins[module])["training"] = mode
+            twins |= zip(module._modules.values(), twins[module]._modules.values(), strict=True)
+        yield root

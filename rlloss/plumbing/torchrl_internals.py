@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
+from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.ranks import joint_sum, reduce_ranks
 
 if TYPE_CHECKING:
@@ -59,13 +60,39 @@ def learning_groups(loss: Any) -> dict[str, list[Tensor]]:
 
 
 def target_pairs(loss: Any) -> list[tuple[Tensor, Tensor]]:
-    """Each target tensor of one of TorchRL's own losses, with its source."""
+    """Each target tensor of one of TorchRL's own losses or of its ``TdMpc2QEnsemble``, with its source."""
     pairs = []
     for name in loss._modules:
         if name.startswith("target_") and name.endswith("_params"):
             sources = getattr(loss, name.removeprefix("target_"))
             pairs += [(target, sources.get(key)) for key, target in getattr(loss, name).items(True, True)]
     return [pair for pair in pairs if isinstance(pair[0], Tensor)]
+
+
+def ensemble_logits(
+    critics: Any, latent: Tensor, action: Tensor, weights: Literal["online", "frozen", "target"] = "online"
+) -> Tensor:
+    """The logits of a ``TdMpc2QEnsemble``, ``[*batch, members, bins]``. Frozen weights are constants on purpose."""
+    is_target = weights == "target"
+    holder = critics._modules["target_q_params" if is_target else "q_params"]
+    network, x = vars(critics)["_target_q_template" if is_target else "_q_template"], torch.cat([latent, action], -1)
+    tensors = {**holder._parameters, **holder._buffers}
+    if weights == "frozen":
+        tensors = {name: stop_gradient(each) for name, each in tensors.items()}
+    members = torch.vmap(lambda own: torch.func.functional_call(network, own, (x,)), randomness="different")
+    return members(tensors).movedim(0, -2)
+
+
+def planning(planner: Any) -> Any:
+    """A block in which the networks of a ``TdMpc2Planner`` are in evaluation mode."""
+    return planner._inference_components()
+
+
+def plan_each(planner: Any, latent: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+    """A ``TdMpc2Planner``'s action and new plan for each state. Its own call reads ``is_init`` on the host."""
+    rows = zip(latent.reshape(-1, latent.shape[-1]), before.reshape(-1, *before.shape[-2:]), strict=True)
+    actions, plans = zip(*(planner._plan_single(*row, False) for row in rows), strict=True)
+    return torch.stack(actions).reshape(*latent.shape[:-1], -1), torch.stack(plans).reshape(before.shape)
 
 
 @contextmanager

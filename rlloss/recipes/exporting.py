@@ -13,6 +13,7 @@ from torchrl.envs import ExplorationType
 
 from rlloss._extras import require
 from rlloss.algorithms.dreamer.latent_policy import LatentPolicy
+from rlloss.algorithms.tdmpc2.planner import PlanningPolicy
 from rlloss.plumbing.calls import memory_keys
 from rlloss.plumbing.modes import exploring
 from rlloss.recipes.loading import load
@@ -91,6 +92,8 @@ def export_run(run: str | Path, path: str | Path, *, recipe: Any = None) -> list
     spaces = Spaces(**stored["spaces"])
     if isinstance(policy, LatentPolicy):
         policy.sample_state = False  # A file that draws random numbers could not be checked.
+    if isinstance(policy, PlanningPolicy):
+        policy = policy.without_planning()  # The planner draws too, and takes one state at a time.
     module = _OnTensors(policy.requires_grad_(False), spaces).eval()
     with torch.no_grad(), exploring(ExplorationType.DETERMINISTIC), warnings.catch_warnings(action="ignore"):
         traced_on, checked_on = module.examples(spaces, 3), module.examples(spaces, 16)

@@ -27,19 +27,20 @@ class QValueLoss(Loss):
     """``loss_qvalue``: the error of each critic against the estimator's target, summed over the members.
 
     Trains ``critics``, and gives ``td_error``. They write ``state_action_value`` for the action that they read, or
-    ``action_value`` for every discrete action. ``error`` is ``"squared"`` or ``"huber"``.
+    ``action_value`` for every discrete action. ``error`` is ``"squared"`` or ``"huber"``. With ``None`` for the
+    estimator, it reads the stored ``value_target``.
     """
 
     @dataclass
     class _AcceptedKeys(Loss._AcceptedKeys, CriticKeys):
-        pass
+        value_target: Key = "value_target"
 
     error = "squared"
 
     def __init__(
         self,
         critics: nn.Module,
-        estimator: Estimator,
+        estimator: Estimator | None,
         *,
         error: Literal["squared", "huber"] = "squared",
         reduction: Reduction = "mean",
@@ -47,38 +48,52 @@ class QValueLoss(Loss):
     ) -> None:
         super().__init__(reduction=reduction, keys=keys)
         check_keyed("critics", critics)
-        check_estimator_type(estimator)
+        if estimator is not None:
+            check_estimator_type(estimator)
         if error not in ("squared", "huber"):
             raise ValueError(f"error must be 'squared' or 'huber', not {error!r}.")
         self.critics, self.estimator, self.error = critics, estimator, error
 
     def reads(self) -> list[Key]:
-        return [self.tensor_keys.action] if is_discrete(self.critics, self.tensor_keys) else []
+        target = [self.tensor_keys.value_target] if self.estimator is None else []
+        return target + ([self.tensor_keys.action] if is_discrete(self.critics, self.tensor_keys) else [])
 
-    def _values(self, ctx: Context) -> Tensor:
+    def _target(self, ctx: Context) -> tuple[Key, Tensor]:
+        if self.estimator is not None:
+            return "the estimator's target", ctx.target(self.estimator)
+        if ctx.get(key := self.tensor_keys.value_target) is None:
+            advice = "Run the estimator on the rollout before shuffling it, or name the entry with set_keys."
+            raise missing_key(key, ctx.batch, advice)
+        return key, stop_gradient(ctx.column(key))
+
+    def values(self, ctx: Context) -> Tensor:
+        """What is fitted to the target: each member's value of the stored action, ``[*batch, *agents, members]``."""
         return q_values(ctx, self.critics, self.tensor_keys)
 
     def terms(self, ctx: Context) -> Terms:
-        target = ctx.target(self.estimator)
-        q = self._values(ctx)
-        error = q - ctx.as_column("the estimator's target", target, q.detach()[..., :1]).to(q.dtype)
+        name, target = self._target(ctx)
+        q = self.values(ctx)
+        error = q - ctx.as_column(name, target, q.detach()[..., :1]).to(q.dtype)
         loss = huber(error) if self.error == "huber" else error.square()
         return {"loss_qvalue": loss.sum(-1), "td_error": error, "target": target}
 
     def diagnose(self, ctx: Context) -> Terms:
-        keys = self.estimator.tensor_keys
+        metrics = {} if self.estimator is None else self._next_values(ctx, self.estimator)
+        for member, q in enumerate(self.values(ctx).unbind(-1)):
+            metrics |= ctx.summary(q, f"q{member}")
+        return metrics
+
+    def _next_values(self, ctx: Context, estimator: Estimator) -> dict[str, Tensor]:
+        keys = estimator.tensor_keys
         # The true successors, which the target itself never evaluates after a termination.
-        self.estimator._complete(ctx)
-        next_value = self.estimator.next_value(ctx, successors(ctx, keys, None))
+        estimator._complete(ctx)
+        next_value = estimator.next_value(ctx, successors(ctx, keys, None))
         terminated = read_terminated(ctx, keys, next_value)
-        metrics = {
+        return {
             "reward": ctx.column(under_next(keys.reward)),
             "next_max_terminal": ctx.max(next_value, terminated & next_value.isfinite()),
             "next_max_other": ctx.max(next_value, ~terminated),
         }
-        for member, q in enumerate(self._values(ctx).unbind(-1)):
-            metrics |= ctx.summary(q, f"q{member}")
-        return metrics
 
     def trains(self) -> Routes:
         return {"loss_qvalue": [self.critics]}

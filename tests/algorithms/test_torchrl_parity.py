@@ -54,7 +54,9 @@ def stacked(objective, members):
 
 
 def stock_gradients(objective, params):
-    return gradients(objective, [p for _, p in sorted((".".join(k), p) for k, p in params.items(True, True))])
+    return gradients(
+        objective, [p for _, p in sorted((".".join(k), p) for k, p in params.items(True, True)) if p.requires_grad]
+    )
 
 
 def agree(ours, stock, batch, routes):

@@ -15,6 +15,7 @@ from tests.support import OBS, gaussian_actor, make_batch, mlp, value_net
 
 PACKAGE = Path(rlloss.__file__).parent
 WRITTEN_AS_A_USER_COULD = [
+    *(f"algorithms/{name}" for name in ("fql", "mpo", "pqn", "qmix", "xqc")),
     *(f"algorithms/{name}" for name in ("cql", "crossq", "discrete_sac", "dqn", "impala", "iql", "td3_bc", "tqc")),
     *(f"estimators/{name}" for name in ("discrete", "projected", "quantiles", "traces")),
     *(f"terms/{name}" for name in ("discrete", "distributional", "joint_batch", "offline", "policy_gradient")),

@@ -49,7 +49,7 @@ def test_a_video_shows_the_first_episode(suffix, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["sac", "td3", "ppo", "dqn", "iql", "dreamer-v3"])
+@pytest.mark.parametrize("recipe", ["sac", "td3", "ppo", "dqn", "iql", "dreamer-v3", "xqc", "mpo"])
 def test_an_exported_program_acts_as_the_policy(recipe, tmp_path):
     assert main(tiny_run(recipe, tmp_path / "run")) == 0
     names = export_run(tmp_path / "run", tmp_path / "policy.pt2")

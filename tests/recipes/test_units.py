@@ -42,6 +42,7 @@ def train(recipe, folder, low, high, flags="", rows=60):
 
 
 def mode(policy, **entries):
+    torch.manual_seed(0)  # A planner draws even without exploration.
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
         return policy(TensorDict(entries, [3]).set("is_init", torch.ones(3, 1, dtype=torch.bool)))
 

@@ -3,13 +3,14 @@
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.modules import ValueOperator
+from torchrl.modules import FlowMatchingPolicy, OneStepPolicy, QMixer, TdMpc2QEnsemble, ValueOperator, WorldModel
 
 import rlloss
-from rlloss.modules import EnsembleMLP, RandomShift, TanhGaussianActor
+from rlloss.modules import EnsembleMLP, PolicyPrior, RandomShift, TanhGaussianActor
+from tests.contract.cases.value_based import CHOICES, choices, chooser, q_net, twin_q
 from tests.support import ACT, OBS, action_spec, critics, gaussian_actor, make_batch, mlp
 
-ATOMS, FEATURES, SIDE = 9, 4, 5
+ATOMS, FEATURES, SIDE, AGENTS = 9, 4, 5, 2
 
 
 def support():
@@ -66,6 +67,65 @@ def cost_limit():
     return rlloss.Constrained(rlloss.Compose({"cost": cost}, weights={"cost": -1.0}), 0.3), make_batch()
 
 
+class Normalized(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(inputs, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, outputs))
+
+    def forward(self, *inputs):
+        x = torch.cat(inputs, -1)
+        return self.layers(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def xqc():
+    actor = TanhGaussianActor(Normalized(OBS, 2 * ACT), action_spec())
+    network = rlloss.CategoricalCritic([Normalized(OBS + ACT, ATOMS) for _ in range(2)], support())
+    return rlloss.XQCLoss(actor, network, target_entropy=-ACT, alpha=0.3), make_batch()
+
+
+def joint_categorical():
+    network = categorical()
+    return rlloss.JointCategoricalLoss(network, rlloss.ProjectedQ(gaussian_actor(), network)), make_batch()
+
+
+def moved(loss):
+    """With targets that lag behind their networks."""
+    for p in loss.trained_parameters():
+        p.data += 0.05 * torch.randn_like(p)
+    return loss
+
+
+def team_networks():
+    q = TensorDictModule(mlp(OBS, CHOICES), [("agents", "observation")], [("agents", "action_value")])
+    keys = [("agents", "chosen_action_value"), "observation"]
+    return q, TensorDictModule(QMixer((OBS,), 4, AGENTS, "cpu"), keys, ["chosen_action_value"])
+
+
+def team_batch(*shape):
+    """The team's state is ``observation``, and each agent has a view of it. Each state forbids one other action."""
+    batch, views = make_batch(*shape), torch.randn(AGENTS, OBS)
+    action = torch.randint(CHOICES, (*batch.shape, AGENTS))
+    allowed = torch.arange(CHOICES) != (action.unsqueeze(-1) + 1) % CHOICES
+    for rows, mask in ((batch, allowed), (batch["next"], allowed.roll(-1, -3))):
+        rows["agents"] = {"observation": rows["observation"].unsqueeze(-2) * views, "action_mask": mask}
+    return batch.set(("agents", "action"), action)
+
+
+def flow_networks(**bounds):
+    flow = FlowMatchingPolicy(mlp(OBS + ACT + 1, ACT), ACT, 3, **bounds)
+    return flow, OneStepPolicy(mlp(OBS + ACT, ACT), ACT, **bounds), critics()
+
+
+def latent_networks():
+    model = WorldModel(
+        TensorDictModule(mlp(OBS, FEATURES), ["observation"], ["latent"]),
+        TensorDictModule(mlp(FEATURES + ACT, FEATURES), ["latent", "action"], [("next", "latent")]),
+        TensorDictModule(mlp(FEATURES + ACT, ATOMS), ["latent", "action"], [("next", "reward_logits")]),
+    )
+    ensemble = TdMpc2QEnsemble([mlp(FEATURES + ACT, ATOMS) for _ in range(3)], num_bins=ATOMS, vmin=-3.0, vmax=3.0)
+    return model, PolicyPrior(mlp(FEATURES, 2 * ACT)), ensemble
+
+
 CASES = {
     "projected_q": lambda: (rlloss.ProjectedQ(gaussian_actor(), categorical(), temperature=0.3), make_batch()),
     "mean_double_q": lambda: (rlloss.ClippedDoubleQ(gaussian_actor(), critics(), aggregate="mean"), make_batch()),
@@ -75,9 +135,19 @@ CASES = {
     "cost_limit": cost_limit,
     "encoded": lambda: (rlloss.Encoded(sac_on_features(), encoder()), make_batch()),
     "encoded_pixels": encoded_pixels,
+    "joint_categorical": joint_categorical,
+    "xqc": xqc,
+    "mpo": lambda: (moved(rlloss.MPOLoss(gaussian_actor(), critics(), action_size=ACT, samples=3)), make_batch()),
+    "mpo_discrete": lambda: (moved(rlloss.MPOLoss(chooser(), twin_q())), choices()),
+    "qmix": lambda: (rlloss.QMixLoss(*team_networks(), lmbda=0.5, double=True), team_batch()),
+    "fql": lambda: (rlloss.FQLLoss(*flow_networks(), normalize=True), make_batch()),
+    "tdmpc2": lambda: (rlloss.TDMPC2Loss(*latent_networks()), make_batch()),
+    "pqn": lambda: (rlloss.PQNLoss(q_net()), choices()),
 }
 
 EXEMPT = {
+    "qmix": {"missing_key_is_named": "Beside the next state, a missing next view is a BatchError that names it."},
+    "xqc": {"micro_batches": "BatchNorm1d"},
     "cost_limit": {"pessimism": "The cautious critic of a cost is the highest."},
     "encoded_pixels": {"missing_key_is_named": "Without the next frames, it asks for the rows' order instead."},
 }

@@ -1,0 +1,1 @@
+"""TD-MPC2: a latent model that is trained for control, on TorchRL's networks."""

@@ -1,0 +1,49 @@
+"""What the recipes for XQC, MPO and TD-MPC2 do beyond what all recipes share."""
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.testing import assert_close
+
+from rlloss.cli import main
+from rlloss.recipes import export_run, load_policy
+from rlloss.training.files import read_json
+from tests.compatibility.runs import act, has_trained, tiny_run
+
+SHORT = ["--env-kwargs", '{"max_episode_steps": 8}']
+
+
+def test_xqc_ends_with_weights_of_unit_length(tmp_path):
+    assert main([*tiny_run("xqc", tmp_path), *SHORT, "--lr", "0.1"]) == 0
+    lengths = [x.weight.norm(dim=1) for x in load_policy(tmp_path).modules() if isinstance(x, torch.nn.Linear)]
+    assert_close(torch.cat(lengths), torch.ones(4 + 2))
+
+
+def test_mpo_takes_discrete_actions(tmp_path):
+    assert main([*tiny_run("mpo", tmp_path), "--env", "CartPole-v1"]) == 0
+    assert has_trained(tmp_path)
+    assert act(tmp_path).item() in (0, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plans", [True, False])
+def test_td_mpc2_exports_its_prior(plans, tmp_path, capsys):
+    assert main([*tiny_run("td-mpc2", tmp_path), *SHORT, "--plan" if plans else "--no-plan"]) == 0
+    assert ("eval_prior_return_mean" in read_json(tmp_path / "summary.json")) == plans
+    assert ("an export holds the prior" in capsys.readouterr().out) == plans
+
+    assert export_run(tmp_path, tmp_path / "policy.pt2") == ["observation"]
+
+    policy, observation = load_policy(tmp_path).policy, torch.randn(5, 3)
+    policy = policy.without_planning() if plans else policy
+    mean = policy.prior(policy.encoder(TensorDict(observation=observation, batch_size=[5])))["mean"]
+    assert_close(torch.export.load(tmp_path / "policy.pt2").module()(observation)[0], 2 * mean)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags"),
+    [("xqc", "--batch-size 1"), ("mpo", "--samples 1"), ("td-mpc2", "--latent-size 12"), ("td-mpc2", "--horizon 21")],
+)
+def test_settings_that_cannot_work_are_refused(recipe, flags, tmp_path, capsys):
+    assert main([*tiny_run(recipe, tmp_path), *flags.split()]) == 1
+    assert flags.split()[0] in capsys.readouterr().err
