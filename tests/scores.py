@@ -15,7 +15,7 @@ from tests.mediocre_logs import record
 OUT = Path("runs/scores")
 HOPPER_LOG = "sac --env Hopper-v5 --frames 80000 --hidden 64 64 --batch-size 128 --warmup-frames 5000 --alpha 0.2"
 SHORTHANDS = {
-    "PENDULUM": f"--data {OUT}/pendulum.npz --env Pendulum-v1",
+    "PENDULUM": f"--data {OUT}/pendulum.npz --env Pendulum-v1 --no-scale-actions",
     "HOPPER": f"--data {OUT}/hopper/experience.npz --env Hopper-v5 --eval-episodes 20",
     "ROOMS": "--env MiniGrid-MultiRoom-N4-S5-v0 --preset minigrid --frames 500000 --compile",
     "MUJOCO": "--preset mujoco",
