@@ -354,6 +354,11 @@ def fql(problem):
     return Learner(loss, value=critics, policy=actor)
 
 
+class Quarter(nn.Module):
+    def forward(self, x):
+        return x / 4
+
+
 def tdmpc2(problem):
     reads, bins = ["latent", "action"], torch.linspace(-1.5, 1.5, 31)
     mlp = partial(MLP, num_cells=[64], activation_class=nn.ReLU)
@@ -366,7 +371,7 @@ def tdmpc2(problem):
         TensorDictModule(mlp(17, 16), reads, [("next", "latent")]),
         TensorDictModule(mlp(17, 31), reads, [("next", "reward_logits")]),
     )
-    prior = PolicyPrior(nn.Linear(16, 2))
+    prior = PolicyPrior(nn.Sequential(Quarter(), nn.Linear(16, 2)))  # Or it saturates before the critics know better.
     critics = TdMpc2QEnsemble([mlp(17, 31) for _ in range(2)], num_bins=31, vmin=-1.5, vmax=1.5)
     loss = rlloss.TDMPC2Loss(model, prior, critics, horizon=2, gamma=problem.gamma, consistency_coeff=0.1)
 

@@ -60,7 +60,7 @@ def on_rank(rank, cases):
 def test_every_loss_under_ddp_with_unequal_shares():
     with torch.device("cpu"):
         # Batch normalisation takes each process's own statistics.
-        cases = [case for case in one_case_each(rlloss.Loss) if case != "value_based.crossq"]
+        cases = [case for case in one_case_each(rlloss.Loss) if case not in ("value_based.crossq", "control.xqc")]
         expected = {"split": two_updates(*ppo(slice(None)))} | {
             case: two_updates(*share(case, [0, 1])) for case in cases
         }
