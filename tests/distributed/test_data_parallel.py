@@ -78,7 +78,7 @@ def test_every_loss_under_ddp_with_unequal_shares():
 RANK_SCRIPT = """
 import os, sys, torch
 from rlloss.cli import main
-from rlloss.recipes.run import Run
+from rlloss.training import Run
 
 finish = Run.finish
 
