@@ -84,6 +84,8 @@ _FORMER: dict[str, dict[str, Any]] = {
 }
 # How environments were prepared up to each format version.
 _PREPARED: dict[int, dict[str, Any]] = {1: {"raw_env": True}, 2: {"scale_actions": False, "frame_stacks": False}}
+# How logs were read up to version 2, by any recipe.
+_LOGS: dict[str, Any] = {"check_order": False}
 # The defaults that have changed, as they were in version 2.
 _DEFAULTS: dict[str, dict[str, Any]] = {"dreamer-v3": {"sample_state": True}}
 _RENAMED = {"random_frames": "warmup_frames", "prefill_frames": "warmup_frames"}
@@ -118,7 +120,7 @@ def pickled_module(kind: type, state: dict[str, Any]) -> dict[str, Any]:
 
 def former_settings(recipe: str) -> dict[str, Any]:
     """The values, other than today's defaults, that an older run of ``recipe`` may go on with."""
-    return _PREPARED[1] | _PREPARED[2] | _FORMER.get(recipe, {}) | _DEFAULTS.get(recipe, {})
+    return _PREPARED[1] | _PREPARED[2] | _LOGS | _FORMER.get(recipe, {}) | _DEFAULTS.get(recipe, {})
 
 
 def _setting(value: Any) -> Any:
@@ -155,6 +157,7 @@ def run_file(content: dict[str, Any]) -> dict[str, Any]:
     config = _FORMER.get(content.get("recipe", ""), {}) | settings(content["config"])
     for last, prepared in _PREPARED.items():
         config |= prepared if version <= last else {}
+    config |= _LOGS if version < 3 and "decimal_comma" in config else {}
     return content | {"config": config | (_atari_limit(config) if version < 3 else {})}
 
 

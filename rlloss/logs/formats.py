@@ -56,7 +56,7 @@ def open_columns(path: Path, given: Mapping[str, str | Sequence[str]], decimal_c
         yield source
 
 
-def _stored(dataset: Any) -> Any:
+def _stored(dataset: Any, part: Any = ()) -> Any:
     """An HDF5 dataset's values. It may declare any size without holding anything."""
     size = math.prod(dataset.shape or ()) * dataset.dtype.itemsize
     if size > psutil.virtual_memory().total:
@@ -64,18 +64,29 @@ def _stored(dataset: Any) -> Any:
             f"{dataset.name[1:]!r} declares {len(dataset):,} rows, or {size / 2**30:,.0f} GiB, which is more than the "
             "memory. Resize it to the rows that were written, or save a part."
         )
-    return dataset[()]
+    return dataset[part]
+
+
+def _field(file: Any, name: str, field: str) -> np.ndarray:
+    """One column of a compound dataset."""
+    return _stored(file[name], field)
 
 
 def _hdf5(file: Any, named: bool) -> Source:
     stored: Columns = {}
+    fields: list[tuple[str, str]] = []
 
     def visit(name: str, item: Any) -> None:
         check_levels(name, name.count("/"))
         if hasattr(item, "dtype"):
             stored[name] = lambda: _stored(file[name])
+            fields.extend((name, field) for field in item.dtype.names or ())
 
     file.visititems(visit)
+    tables, plain = {name for name, _ in fields}, stored.keys().isdisjoint(field for _, field in fields)
+    for name, field in fields:
+        stored.pop(name, None)
+        stored[field if plain and len(tables) == 1 else f"{name}/{field}"] = partial(_field, file, name, field)
     if demos := demonstrations(stored):
         return Source(*robomimic_columns(file, demos, _stored, named))
     return Source(d3rlpy_columns(stored) if {"num_episodes", "actions_0"} <= stored.keys() else stored)
@@ -105,6 +116,8 @@ def _file(path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: b
             "This is a pickle, such as torch.save writes, and nothing is unpickled. If you trust it, load it yourself "
             "and write it again with numpy.savez or TensorDict.save."
         )
+    if head.startswith(b"MATLAB 5.0 MAT"):
+        raise LogError("This MAT-file is older than version 7.3. Save it with -v7.3, or as CSV with writetable.")
     if names or head.startswith((b"\x93NUMPY", b"\xd0\xcf\x11\xe0")):
         raise LogError(f"The file is not {FORMATS}. If it is a workbook, save the sheet as CSV.")
     table = held.enter_context(closing(Table(decimal_comma)))

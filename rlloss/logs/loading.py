@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlloss.logs import layouts, steps
-from rlloss.logs.columns import BREAKS, TIMES, Block, Layout, read_blocks
+from rlloss.logs import layouts, stacks, steps
+from rlloss.logs.columns import BREAKS, TIMES, Block, Layout
 from rlloss.logs.errors import LogError
 from rlloss.logs.formats import open_columns
 from rlloss.logs.ordering import read_ends, sort_by_time
@@ -99,20 +99,30 @@ def open_log(
     decimal_comma: bool = False,
     observation_spec: Any = None,
     action_spec: Any = None,
+    *,
+    check_order: bool = True,
 ) -> Log:
+    """As ``load_log``. Without ``check_order``, rows whose order or clock is in doubt are taken as they come."""
     given = columns or {}
     try:
         blocks, names, left_out = _read(Path(path).expanduser(), given, decimal_comma)
-        _check_marks(blocks, names, bool(given) or "episodes" in blocks)
+        labelled = "episodes" in blocks and blocks["episodes"].layout[0][0] != stacks.ENVIRONMENTS
+        _check_marks(blocks, names, bool(given) or labelled)
         _check_values(blocks)
         _fit(blocks, observation_spec, action_spec)
         for clock in blocks.keys() & TIMES:
-            sort_by_time(blocks, clock)
+            sort_by_time(blocks, clock, check_order)
+        if check_order and "order" not in given and not blocks.keys() & {"next_observations", "episodes", *TIMES}:
+            stacks.refuse_turns(blocks["observations"])
         resets = steps.resets(blocks)
         late = steps.after_termination(blocks)
-        terminated, truncated, in_order = read_ends(blocks)
+        terminated, truncated, in_order = read_ends(blocks, check_order)
+        if not in_order:  # Each environment that takes turns has a last row.
+            lasts = slice(-steps.environments(blocks), None)
+            truncated[lasts] |= ~terminated[lasts]
         if "terminals" in blocks and "terminals" not in given and _has_one_flag(blocks):
-            steps.refuse_time_limits(terminated[~late], truncated[~late], blocks["terminals"])
+            limited = steps.time_limits(terminated, truncated, late, blocks["terminals"])
+            terminated, truncated = terminated & ~limited, truncated | limited
         if not in_order and "exogenous" in blocks and "next_exogenous" not in blocks:
             raise LogError("Exogenous columns need rows in order. Name the columns for 'time' and 'episodes'.")
         roles = {role: block.layout for role, block in blocks.items()}
@@ -138,7 +148,7 @@ def _read(
             _check_shapes(blocks := stored.read(roles))
             steps.refuse_totals(blocks)
             return blocks, names, stored.left_out
-        layouts.adapt(stored, blocks := read_blocks(stored, roles))
+        layouts.adapt(stored, blocks := stacks.read_stacked(stored, roles))
     _check_shapes(blocks)
     if spare := 0 if own else steps.unused_rows(blocks):
         blocks = {role: Block(values[:-spare], layout) for role, (values, layout) in blocks.items()}
@@ -146,9 +156,10 @@ def _read(
 
 
 def _has_one_flag(blocks: dict[str, Block]) -> bool:
-    """Whether the file is imitation's or LeRobot's, which mark a time limit as they do a termination."""
+    """Whether the file is imitation's, LeRobot's or robomimic's, which mark a time limit as they do a termination."""
     imitation = BREAKS in blocks and blocks[BREAKS].layout[0][0] == "indices"
-    return imitation or blocks["terminals"].layout[0][0] == "next.done"
+    flag = blocks["terminals"].layout[0][0]
+    return imitation or flag == "next.done" or (flag == "dones" and steps.are_demonstrations(blocks))
 
 
 def _check_shapes(blocks: dict[str, Block]) -> None:

@@ -11,7 +11,19 @@ from rlloss.logs.errors import LogError
 from rlloss.logs.times import from_stamps
 
 
-def sort_by_time(blocks: dict[str, Block], clock: str) -> None:
+def _refuse_hour_twice(clock: Block, order: np.ndarray, episode: np.ndarray) -> None:
+    """Sorting would shuffle the two passes through the hour in which summer time ends into one another."""
+    steps, sorted_steps = np.diff(clock.values[:, 0]), np.diff(clock.values[order, 0])[np.diff(episode) == 0]
+    usual = np.median(steps)
+    back = (steps < 0) & (abs(steps + 3600 - usual) < usual / 2) & (np.diff(episode[np.argsort(order)]) == 0)
+    if back.any() and (steps < 0).mean() < 0.1 and (sorted_steps < 0.6 * usual).any():
+        raise LogError(
+            f"{clock} goes back an hour in row {back.argmax() + 1}, as at the end of summer time. Save it in UTC or "
+            "with its offset, or name no column for 'time' if the rows are in order."
+        )
+
+
+def sort_by_time(blocks: dict[str, Block], clock: str, check_order: bool) -> None:
     """Put each episode's rows together in the order of their time, and the episodes in the order of their starts."""
     blocks[clock] = Block(from_stamps(blocks[clock].values), blocks[clock].layout)
     time, labels = blocks[clock].values[:, 0], blocks.get("episodes")
@@ -24,20 +36,25 @@ def sort_by_time(blocks: dict[str, Block], clock: str) -> None:
         first, second = order[twice.argmax() :][:2]
         raise LogError(
             f"{blocks[clock]} is the same in rows {first} and {second}. Remove a doubled row, or name the column that "
-            "tells episodes or machines apart as 'episodes'."
+            "tells episodes or machines apart as 'episodes'. If the clock was saved without its seconds, or put back "
+            "after summer time, save it whole and in UTC, or name no column for it."
         )
     if (np.diff(order) < 0).any():
+        if check_order:
+            _refuse_hour_twice(blocks[clock], order, episode)
         for role, (values, layout) in blocks.items():
             blocks[role] = Block(values[order], layout)
 
 
-def _gaps(time: Block, ends: np.ndarray) -> np.ndarray:
+def _gaps(time: Block, ends: np.ndarray, check_order: bool) -> np.ndarray:
     """The rows after which the clock jumps."""
     steps = np.diff(time.values[:, 0], append=time.values[-1, 0])
     if ends.all():
         return ends
     usual = np.median(steps[~ends])
     if (abs(steps[~ends] / usual - 1) < 0.25).mean() <= 0.5:
+        if not check_order:
+            return ends
         raise LogError(
             f"{time} rises unevenly, from {steps[~ends].min():g} to {steps[~ends].max():g} between rows, so a gap "
             "cannot be told from a step. Resample the log or, if each row is one step, name the column as 'order'."
@@ -65,7 +82,7 @@ def are_among(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.isin(_hashes(rows), _hashes(others))
 
 
-def read_ends(blocks: dict[str, Block]) -> tuple[np.ndarray, np.ndarray, bool]:
+def read_ends(blocks: dict[str, Block], check_order: bool) -> tuple[np.ndarray, np.ndarray, bool]:
     """``terminated`` and ``truncated``, from whichever marks there are, and whether the rows are in order."""
     now, after = blocks["observations"].values, blocks.get("next_observations")
     flags = {
@@ -78,13 +95,16 @@ def read_ends(blocks: dict[str, Block]) -> tuple[np.ndarray, np.ndarray, bool]:
     if "episodes" in blocks:
         ends[:-1] |= np.diff(blocks["episodes"].values, axis=0).any(1)
     if "time" in blocks:
-        ends |= _gaps(blocks["time"], ends)
+        ends |= _gaps(blocks["time"], ends, check_order)
     in_order = True
     if after is not None:
         jumps = np.append((after.values[:-1] != now[1:]).any(1), False) & ~ends
         some = np.flatnonzero(jumps)[:: 1 + jumps.sum() // 10_000]
         if flags.keys() & {"timeouts", "dones"}:
             in_order = bool(np.allclose(after.values[some], now[some + 1], 1e-3, 1e-6))
+            # A few rows that no other continues are where a recording stopped, as each environment's last one is.
+            if check_order and not in_order and jumps.mean() < 0.05 and not are_among(after.values[some], now).any():
+                in_order, ends = True, ends | jumps
         else:  # A time limit shows as a row that the following one does not continue, unless another row does.
             in_order = not jumps.any() or bool(are_among(after.values[some], now).mean() < 0.5)
             ends |= jumps

@@ -14,8 +14,10 @@ from rlloss.logs.columns import Columns
 from rlloss.logs.errors import CUT_OFF, LogError
 from rlloss.logs.tables import Table
 
+#: The columns that are added to robomimic's: each row's demonstration, and those of its flags that mark a success.
+DEMO, SUCCESSES = "demo", "rewarded dones"
 #: Columns in which each value is one whole episode.
-EPISODE_LABELS = ("episode_index", "demo")
+EPISODE_LABELS = ("episode_index", DEMO)
 
 
 def _without_cameras(observations: list[str], cameras: list[str], named: bool) -> list[str]:
@@ -38,18 +40,20 @@ def open_lerobot(folder: Path, table: Table) -> dict[str, Any]:
 
 def lerobot_roles(names: list[str], features: dict[str, Any], named: bool) -> dict[str, list[str]]:
     """The roles of a dataset's columns, or of one of its files'. Other tables get none."""
-    if not {"episode_index", "frame_index"} <= set(names):
+    if "episode_index" not in names or not (features or "frame_index" in names):
         return {}
     kinds = {name: feature.get("dtype") for name, feature in features.items()}
     cameras = [name for name, kind in kinds.items() if kind in ("video", "image")]
     cameras += [name for name in names if name.startswith("observation.image") and name not in kinds]
     seen = [name for name in names if name.startswith("observation.") and kinds.get(name) != "string"]
+    # Beside either of these, next.done is both kinds of ending.
+    told_apart = {"next.terminated", "next.truncated"} & set(names)
     roles = {
         "observations": _without_cameras(seen, cameras, named),
         "actions": [] if "action" in names else [name for name in names if name.startswith("action.")],
-        "terminals": [name for name in names if name == "next.done"],
+        "terminals": [name for name in names if name == "next.done" and not told_apart],
         "episodes": ["episode_index"],
-        "time": ["frame_index"],
+        "time": ["frame_index"] if "frame_index" in names else [name for name in names if name == "index"],
     }
     return {role: found for role, found in roles.items() if found}
 
@@ -58,6 +62,12 @@ def demonstrations(stored: Columns) -> list[str]:
     """robomimic's groups, in the order of their numbers."""
     found = [match for name in stored if (match := re.fullmatch(r"(data/demo_(\d+))/actions", name))]
     return [match[1] for match in sorted(found, key=lambda match: int(match[2]))]
+
+
+def _has_no_final_observations(groups: list[Any], seen: list[str]) -> bool:
+    """robomimic's conversion of D4RL fills each last row of ``next_obs`` with that of ``obs``."""
+    pairs = ((group.get(name, ()), group.get(f"next_{name}", ())) for group in groups for name in seen)
+    return bool(seen) and all(len(now) and len(after) and np.array_equal(now[-1], after[-1]) for now, after in pairs)
 
 
 def robomimic_columns(
@@ -75,13 +85,21 @@ def robomimic_columns(
         return np.concatenate([read(file[demo][name]) for demo in demos])
 
     columns: Columns = {name: partial(joined, name) for name in names if hasattr(first[name], "dtype")}
-    seen = [name for name in columns if name.startswith("obs/")]
+    seen = sorted(name for name in columns if name.startswith("obs/"))
     roles = {
         "observations": _without_cameras(seen, [name for name in seen if first[name].ndim > 3], named),
         "terminals": [name for name in columns if name == "dones"],
-        "episodes": ["demo"],
+        "episodes": [DEMO],
     }
     if seen and not roles["observations"] and not named:
         raise LogError(f"All its observations are images. Name one, as in --columns observations={seen[0]}.")
-    columns["demo"] = partial(np.repeat, np.arange(len(demos)), lengths)
-    return columns, {role: found for role, found in roles.items() if found}
+    columns[DEMO] = partial(np.repeat, np.arange(len(demos)), lengths)
+    # robosuite's tasks end only in success, which is a sparse reward of 1. Two done modes flag every last step too.
+    if "model_file" in first.attrs and {"dones", "rewards"} <= columns.keys():
+        dones, rewards = joined("dones").ravel(), joined("rewards").ravel()
+        if rewards.any() and np.isin(rewards, (0, 1)).all():
+            columns[SUCCESSES], roles["terminals"] = partial(np.multiply, dones, rewards), [SUCCESSES]
+    roles = {role: found for role, found in roles.items() if found}
+    if _has_no_final_observations([file[demo] for demo in demos], seen):
+        roles["next_observations"] = []
+    return columns, roles

@@ -1,10 +1,13 @@
 """Rows that are no steps: unused space, totals, resets, and what follows an episode's termination."""
 
+import warnings
+
 import numpy as np
 
 from rlloss.logs.columns import BREAKS, Block
 from rlloss.logs.errors import LogError
-from rlloss.logs.robots import EPISODE_LABELS
+from rlloss.logs.robots import DEMO, EPISODE_LABELS, SUCCESSES
+from rlloss.logs.stacks import ENVIRONMENTS
 
 
 def _flagged(blocks: dict[str, Block], *more: str) -> np.ndarray:
@@ -48,7 +51,7 @@ def _moves(blocks: dict[str, Block], rows: np.ndarray, scale: np.ndarray) -> np.
     return np.linalg.norm((after - now[rows]) / scale, axis=1)
 
 
-def _environments(blocks: dict[str, Block]) -> int:
+def environments(blocks: dict[str, Block]) -> int:
     """How many environments take turns, as in a vector environment's steps stacked and flattened."""
     if "next_observations" not in blocks:
         return 1
@@ -63,9 +66,11 @@ def resets(blocks: dict[str, Block]) -> np.ndarray:
     Such a row follows every ending, has no flag and a reward of 0. So can a true first step, which differs in that
     the observations jump before it and not in it.
     """
-    flagged, stride = _flagged(blocks), _environments(blocks)
+    flagged, stride = _flagged(blocks), environments(blocks)
     now, found = blocks["observations"].values, np.zeros(len(flagged), bool)
     rows = np.flatnonzero(flagged[:-stride]) + stride
+    if "episodes" in blocks and blocks["episodes"].layout[0][0] == ENVIRONMENTS:
+        rows = rows[blocks["episodes"].values[rows, 0] == blocks["episodes"].values[rows - stride, 0]]
     fits = ~flagged[rows]
     rewards = blocks["rewards"].values[:, 0] if "rewards" in blocks else None
     if rewards is not None:
@@ -76,7 +81,8 @@ def resets(blocks: dict[str, Block]) -> np.ndarray:
         return found
     rows = rows[fits]
     judged = rows[rows + stride + (not chained) < len(now)][:1000]
-    if len(judged) < (1 if chained else 3) or (not chained and rewards is None):
+    only_zeros = rewards is not None and (rewards == 0).sum() == len(rows)
+    if len(judged) < (1 if chained or only_zeros else 3) or (not chained and rewards is None):
         return found
     scale = now[:: 1 + len(now) // 10_000].std(0) + 1e-30
     before, own, after = (_moves(blocks, judged + shift, scale) for shift in (-stride, 0, stride))
@@ -90,10 +96,17 @@ def resets(blocks: dict[str, Block]) -> np.ndarray:
     return found
 
 
+def are_demonstrations(blocks: dict[str, Block]) -> bool:
+    """Whether the episodes and their terminations are robomimic's."""
+    names = [blocks[role].layout[0][0] for role in ("episodes", "terminals") if role in blocks]
+    return names in ([DEMO, "dones"], [DEMO, SUCCESSES])
+
+
 def after_termination(blocks: dict[str, Block]) -> np.ndarray:
     """The rows that a file stores at the end of an episode, below the one that terminates it.
 
-    They repeat its flag. d3rlpy and LeRobot keep the final observation there, and robomimic goes on after a success.
+    d3rlpy and LeRobot repeat its flag there, beside the final observation. robomimic goes on after a success, which
+    may be lost again.
     """
     rows = len(blocks["actions"].values)
     if "terminals" in blocks and BREAKS in blocks and blocks[BREAKS].layout[0][0] not in (BREAKS, "index", "indices"):
@@ -103,16 +116,30 @@ def after_termination(blocks: dict[str, Block]) -> np.ndarray:
     else:
         return np.zeros(rows, bool)
     terminal = blocks["terminals"].values[:, 0] != 0
+    if are_demonstrations(blocks):
+        earlier = np.cumsum(terminal) - terminal
+        return earlier > np.maximum.accumulate(np.where(np.roll(lasts, 1), earlier, 0))
     repeats = np.append(False, terminal[1:] & terminal[:-1] & ~lasts[:-1])
     runs = np.cumsum(~repeats)
     return repeats & np.isin(runs, runs[lasts])
 
 
-def refuse_time_limits(terminated: np.ndarray, truncated: np.ndarray, flags: Block) -> None:
-    """Refuse flags of a format that has only one kind, if they end every episode after the same number of steps."""
-    lengths = np.diff(np.flatnonzero(terminated), prepend=-1)
-    if len(lengths) > 2 and not truncated.any() and (lengths == lengths[0]).all():
+def time_limits(terminated: np.ndarray, truncated: np.ndarray, late: np.ndarray, flags: Block) -> np.ndarray:
+    """The rows in which a format with one kind of flag marks a time limit: episodes pile up at the greatest length."""
+    lengths, found = np.diff(np.flatnonzero(terminated[~late]), prepend=-1), np.zeros(len(late), bool)
+    if len(lengths) < 3 or truncated[~late].any():
+        return found
+    longest, name = lengths == (limit := lengths.max()), flags.layout[0][0]
+    if longest.all():
         raise LogError(
-            f"{flags} ends every episode after {lengths[0]} steps. If that is a time limit, pass --columns terminals= "
-            f"and if the episodes do terminate, --columns terminals={flags.layout[0][0]}"
+            f"{flags} ends every episode after {limit} steps. If that is a time limit, pass --columns terminals= "
+            f"and if the episodes do terminate, --columns terminals={name}"
         )
+    if longest.sum() > 2 + 2 * (~longest & (lengths >= limit - 3)).sum():
+        warnings.warn(
+            f"{flags} ends {longest.sum()} of {len(lengths)} episodes after {limit} steps and none later, which is "
+            f"read as a time limit. If they do terminate, pass --columns terminals={name}",
+            stacklevel=2,
+        )
+        found[np.flatnonzero(terminated & ~late)[longest]] = True
+    return found

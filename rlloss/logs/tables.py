@@ -21,7 +21,8 @@ from rlloss.logs.sheets import FIRST_LINES, copy_rows
 ROWS_AT_ONCE = 16_384
 _SETTINGS = {"threads": 1, "autoinstall_known_extensions": False}
 _A_TIME = "a number, or a time such as 2024-01-31 08:00:00, was expected. Rows that are in order need no time."
-_EXPECTED = {"time": _A_TIME, "order": _A_TIME, "episodes": "every row needs its episode. Remove any row of totals."}
+_A_LABEL = "every row needs its episode. Fill in merged cells, and remove any row of totals."
+_EXPECTED = {"time": _A_TIME, "order": _A_TIME, "episodes": _A_LABEL}
 
 
 class _UnknownMark(Exception):
@@ -140,6 +141,8 @@ class Table:
             advice += " That is the last row: remove it if it holds totals or a note, or was cut off."
         elif cell is None:
             advice += " Fill it in, or remove the row and name a column for 'time', so that the gap is seen."
+        elif cell.strip() == name:
+            advice += " The header is repeated there. Remove it, or name a column for 'time' so that a restart is seen."
         elif self._mark and numbers(self._arrow.array([cell]), "," if self._mark == "." else ".").null_count == 0:
             advice = f"the decimal mark is {self._mark!r}, as other cells or --decimal-comma say. Use one throughout."
         found = "is empty" if cell is None else f"holds {cell[:80]!r}"
@@ -191,19 +194,38 @@ class Table:
         if cells.null_count:
             self._refuse(role, name, cells.is_null().index(True).as_py())
         self._reading.close()
-        time, undated = times.seconds(name, cells, self._connection)
+        time, period = times.seconds(name, cells, self._connection)
         if np.isnan(time).any():
             self._refuse(role, name, int(np.isnan(time).argmax()))
-        if not undated:
+        if not period:
             return time
         labels = blocks["episodes"].values if "episodes" in blocks else np.zeros((len(time), 1))
-        return times.past_midnight(name, time, labels.view(f"V{labels[0].nbytes}")[:, 0])
+        return times.past_midnight(name, time, labels.view(f"V{labels[0].nbytes}")[:, 0], period)
 
     def _is_written_time(self, role: str, names: Sequence[str]) -> bool:
         if role not in TIMES or len(names) > 1 or self._kinds[names[0]] not in ("VARCHAR", "TIME"):
             return False
         first = self._batches([self._expression(role, names[0])], 1).read_all().column(0).combine_chunks()
         return all(numbers(first, mark).null_count for mark in ".,")
+
+    def _joined(self, role: str, names: Sequence[str]) -> Sequence[str]:
+        """A date and a clock time in two columns, as one."""
+        if role not in TIMES or len(names) != 2:
+            return names
+        name, cell = " ".join(names), " || ' ' || ".join(f"{self._cells[name]}::VARCHAR" for name in names)
+        if ":" not in str(self._batches([cell], 1).read_all().column(0).to_pylist()):
+            return names
+        self._cells[name], self._kinds[name] = f"({cell})", "VARCHAR"
+        return [name]
+
+    def _drop_headers(self, names: Sequence[str]) -> None:
+        """A logger that appends to a file may write its header again."""
+        cells = [f"trim({self._cells[name]})" for name in names]
+        texts = [str(self._duckdb.ConstantExpression(name)) for name in names]
+        differs = f"[{', '.join(cells)}] IS DISTINCT FROM [{', '.join(texts)}]"
+        self._rows = self._rows.filter(
+            f"CASE WHEN contains({self._cells[names[0]]}, {texts[0]}) THEN {differs} ELSE true END"
+        )
 
     def _blocks(self, roles: Mapping[str, Sequence[str]], written: Sequence[str]) -> dict[str, Block]:
         """Times that are ``written`` out stay text until their column is whole, since any cell may settle its order."""
@@ -232,6 +254,10 @@ class Table:
 
     def read(self, roles: Mapping[str, Sequence[str]]) -> dict[str, Block]:
         with self._plain_errors(), np.errstate(over="ignore"):
+            wanted = [name for names in roles.values() for name in names]
+            if "time" in roles and all(self._kinds[name] == "VARCHAR" for name in wanted):
+                self._drop_headers(wanted)
+            roles = {role: self._joined(role, names) for role, names in roles.items()}
             written = [role for role, names in roles.items() if self._is_written_time(role, names)]
             amounts = [name for role, names in roles.items() if role not in ("episodes", *written) for name in names]
             self._mark = self._mark or self._find_mark(amounts, FIRST_LINES)

@@ -16,13 +16,18 @@ _ORDERS = (("day", "month", "year"), ("month", "day", "year"), ("year", "month",
 _NO_YEAR = dt.datetime(4, 1, 1)
 # A year of two digits would pass for one of the first century.
 _ISO = r"SELECT CASE WHEN regexp_matches(cell, '^\s*\d{4}\D') THEN epoch(TRY_CAST(cell AS TIMESTAMPTZ)) END FROM cells"
+_DURATION = "SELECT epoch(TRY_CAST(cell AS INTERVAL)) FROM cells"
+# Excel shows a time with fractions of a second as 59:50.0, and saves what it shows.
+_MINUTES = "SELECT epoch(TRY_CAST('0:' || replace(trim(cell), ',', '.') AS INTERVAL)) FROM cells"
 _PARTS = rf"""
 SELECT trim(regexp_replace(text, '{_CLOCK}', ' ')) AS date, CASE WHEN part.clock = '' THEN 0 ELSE
     CASE part.half WHEN '' THEN since ELSE since % 43200 + 43200 * (part.half = 'PM')::INT END
     + epoch(TRY_CAST('1970-01-01 00:00:00' || regexp_replace(part.zone, '^[A-Z]+', '') AS TIMESTAMPTZ)) END AS clock
 FROM (
     SELECT regexp_replace(upper(trim(replace(cell, chr(8239), ' '))), '^(\d{{4}})(\d\d)(\d\d)', '\1-\2-\3') AS dated,
-        regexp_replace(dated, '[T_ ](\d\d)(\d\d)(\d\d)', ' \1:\2:\3') AS text,
+        regexp_replace(regexp_replace(dated, '(\d{{4}} \d\d?)\.(\d\d)$', '\1:\2'),
+            '(\d{{4}} \d\d?)\.(\d\d)\.(\d\d)', '\1:\2:\3') AS colons,
+        regexp_replace(colons, '[T_ ](\d\d)(\d\d)(\d\d)', ' \1:\2:\3') AS text,
         regexp_extract(text, '{_CLOCK}', ['clock', 'half', 'zone']) AS part,
         epoch(TRY_CAST(replace(part['clock'], ',', '.') AS INTERVAL)) AS since
     FROM cells
@@ -62,34 +67,41 @@ def _midnights(name: str, dates: list[str]) -> np.ndarray:
     return seconds[0]
 
 
-def seconds(name: str, cells: Any, connection: Any) -> tuple[np.ndarray, bool]:
-    """Seconds from some start for Arrow's strings, with NaN for what is no time, and whether they have no dates."""
+def seconds(name: str, cells: Any, connection: Any) -> tuple[np.ndarray, int]:
+    """Seconds from some start for Arrow's strings, with NaN for what is no time, and after how many they start over."""
     connection.register("cells", require("pyarrow", "offline").table({"cell": cells}))
-    if re.match(r"\s*\d{4}\D", cells[0].as_py()):
+    first = cells[0].as_py().strip()
+    for form, query, period in (
+        (r"-?[\d.]+ ?(days?( .*)?|hr?|min|sec|m?s)", _DURATION, 0),
+        (r"\d\d?:\d\d[.,]\d+", _MINUTES, 3600),
+    ):
+        if re.fullmatch(form, first):
+            return np.array(connection.sql(query).to_arrow_table().column(0), float).copy(), period
+    if re.match(r"\d{4}\D", first):
         found = connection.sql(_ISO).to_arrow_table().column(0)
         if not found.null_count:
-            return np.array(found).copy(), False
+            return np.array(found).copy(), 0
     parts = connection.sql(_PARTS).to_arrow_table()
     dates, clock = parts["date"].combine_chunks().dictionary_encode(), np.array(parts["clock"], float)
     if (distinct := dates.dictionary.to_pylist())[0] == "":
-        return np.where(dates.indices.to_numpy() == 0, clock, np.nan), True
-    return _midnights(name, distinct)[dates.indices.to_numpy()] + clock, False
+        return np.where(dates.indices.to_numpy() == 0, clock, np.nan), _DAY
+    return _midnights(name, distinct)[dates.indices.to_numpy()] + clock, 0
 
 
-def past_midnight(name: str, clock: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """Clock times that go on rising past midnight. Without dates, only the order of the rows tells the day."""
+def past_midnight(name: str, clock: np.ndarray, episodes: np.ndarray, period: int) -> np.ndarray:
+    """Clock times that go on rising past midnight, or the full hour. Only the order of the rows tells which it is."""
     _, firsts, which = np.unique(episodes, return_index=True, return_inverse=True)
     order = np.argsort(which, kind="stable")
     steps, within = np.diff(clock[order]), np.diff(which[order]) == 0
     direction = -1 if np.sign(steps[within]).sum() < 0 else 1  # Some exports begin with the newest row.
     back = within & (direction * steps < 0)
-    if (unclear := back & ((abs(steps) <= _DAY / 2) | (clock.max() >= _DAY))).any():
+    if (unclear := back & ((abs(steps) <= period / 2) | (clock.max() >= period))).any():
         raise LogError(
             f"{name!r} turns back in row {order[unclear.argmax() + 1]}, which without a date could be another day or "
             "a row out of order. Add the dates, or name the column that tells the days apart as 'episodes'."
         )
     time = np.empty_like(clock)
-    time[order] = clock[order] + direction * _DAY * np.append(0, back.cumsum())
+    time[order] = clock[order] + direction * period * np.append(0, back.cumsum())
     # Episodes keep the file's order.
     starts = np.full(len(firsts), np.inf)
     np.minimum.at(starts, which, time)

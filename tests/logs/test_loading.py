@@ -50,6 +50,17 @@ def hdf5(path, arrays):
             file[name] = x
 
 
+def matlab(path):
+    """Version 7.3 is HDF5 behind a header, with the axes reversed."""
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file.update({name: x.reshape(6, -1).T.astype(float) for name, x in columns().items()})
+
+
+def compound(path):
+    kinds = [(name, x.dtype, x.shape[1:]) for name, x in columns().items()]
+    hdf5(path, {"log": np.array(list(zip(*columns().values(), strict=True)), kinds)})
+
+
 def renamed(*names):
     return dict(zip(names, columns().values(), strict=True))
 
@@ -79,6 +90,8 @@ WRITERS = {
     "npz": lambda path: npz(path, columns()),
     "compressed": lambda path: npz(path, columns(), np.savez_compressed),
     "hdf5": lambda path: hdf5(path, columns()),
+    "matlab": matlab,
+    "compound": compound,
     "float64": lambda path: hdf5(path, {name: x.astype(np.float64) for name, x in columns().items()}),
     "big-endian": lambda path: npz(path, {name: np.asfortranarray(x, ">f4") for name, x in columns().items()}),
     "columns": lambda path: npz(path, {name: x.reshape(6, -1) for name, x in columns().items()}),
@@ -194,12 +207,14 @@ def test_a_cut_off_file_is_reported_and_left_as_it_is(form, tmp_path):
 def test_what_is_no_log_is_told_so(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "text").write_text("observations,actions")
+    (tmp_path / "mat").write_bytes(b"MATLAB 5.0 MAT-file, Platform: PCWIN64".ljust(124) + b"\0\1IM")
     with zipfile.ZipFile(tmp_path / "book", "w") as book:
         book.writestr("xl/workbook.xml", "")
     for name, message in {
         "empty": "is empty",
         "text": "has no rows",
         "book": "save the sheet as CSV",
+        "mat": "Save it with -v7.3",
         "absent": "no such",
         "": "folder is not",
     }.items():

@@ -114,3 +114,71 @@ def test_robomimics_cameras_and_uneven_arrays_are_named(tmp_path):
         assert load_log(path)["observation"].shape == (4, 3)
     with pytest.raises(LogError, match="'obs/agentview_image' has 0 rows in data/demo_1, which has 2 actions"):
         load_log(path, columns={"observations": "obs/agentview_image"})
+
+
+def rewritten(folder, change):
+    for path in folder.rglob("*.parquet"):
+        pyarrow.parquet.write_table(change(pyarrow.parquet.read_table(path)), path)
+    return folder
+
+
+def test_lerobots_episodes_may_span_files_in_any_order(tmp_path):
+    expected, paths = load_log(lerobot(tmp_path)), sorted(tmp_path.rglob("*.parquet"))
+    whole = pa.concat_tables(map(pyarrow.parquet.read_table, paths))
+    for path, rows in zip(paths, ([0, 1, 2, 3, 6, 7], [4, 5, 8, 9]), strict=True):
+        pyarrow.parquet.write_table(whole.take(rows), path)
+    assert (load_log(tmp_path) == expected).all()
+
+
+def test_lerobots_frames_may_have_only_the_datasets_index(tmp_path):
+    expected = load_log(lerobot(tmp_path, "v2.0", features={"action": {"dtype": "float32"}}))
+    assert (load_log(rewritten(tmp_path, lambda x: x.rename_columns({"frame_index": "index"}))) == expected).all()
+
+
+def test_lerobots_truncation_is_no_termination(tmp_path):
+    def with_truncation(table):
+        return table.append_column("next.truncated", [np.array(table["next.reward"]) == 104])
+
+    log = load_log(rewritten(lerobot(tmp_path, flags=1), with_truncation))
+    assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == [2, 202]
+
+
+@pytest.mark.parametrize("flags", [1, 2])
+def test_lerobots_episodes_that_pile_up_at_one_length_met_a_time_limit(flags, tmp_path):
+    lerobot(tmp_path, "v2.1", (9, 3, 9, 9, 4), flags)
+    with pytest.warns(UserWarning, match="3 of 5 episodes.*time limit"):
+        log = load_log(tmp_path)
+    assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == [103 - flags, 404 - flags]
+    assert log["next", "observation"][log["next", "truncated"][:, 0], 0].tolist() == [8, 208, 308]
+    assert load_log(tmp_path, columns={"terminals": "next.done"})["next", "terminated"].sum() == 5
+
+
+@pytest.mark.parametrize(("mode", "successes"), [(0, [1, 201]), (1, [3, 204]), (2, [1, 201])])
+def test_robosuites_demonstrations_terminate_only_in_success(mode, successes, tmp_path):
+    """Mode 0 flags each success, mode 1 each last step, and mode 2 both. The third loses its success for a step."""
+    rewards = dict(enumerate(map(np.array, ([0, 1, 1, 1], [0, 0, 0], [0, 1, 1, 0, 1]))))
+    dones = {i: (x * (mode != 1)) | ((np.arange(len(x)) == len(x) - 1) * (mode != 0)) for i, x in rewards.items()}
+    with h5py.File(robomimic(path := tmp_path / "log.hdf5", dones), "a") as file:
+        for i, x in rewards.items():
+            file[f"data/demo_{i}/rewards"][:], file[f"data/demo_{i}"].attrs["model_file"] = x, "<mujoco/>"
+    log = load_log(path)
+    assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == successes
+    assert log["observation"][log["next", "truncated"][:, 0], 0].tolist() == [102]
+
+
+def test_robomimics_flag_on_demonstrations_of_one_length_needs_a_word(tmp_path):
+    with pytest.raises(LogError, match="'dones' ends every episode after 3 steps"):
+        load_log(robomimic(tmp_path / "log.hdf5", {i: [0, 0, 1] for i in range(3)}))
+
+
+def test_robomimics_copy_of_the_last_observation_is_no_step(tmp_path):
+    dones = {i: np.arange(steps) == steps - 1 for i, steps in enumerate([6, 2, 6, 6])}
+    with h5py.File(robomimic(path := tmp_path / "log.hdf5", dones), "a") as file:
+        for demo in file["data"].values():
+            for name, x in demo["obs"].items():
+                demo["next_obs"][name][-1] = x[-1]
+    with pytest.warns(UserWarning, match="time limit"):
+        log = load_log(path)
+    assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == [101]
+    assert log["next", "observation"][log["next", "truncated"][:, 0], 0].tolist() == [5, 205, 305]
+    assert len(log) == 17

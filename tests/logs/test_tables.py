@@ -77,6 +77,7 @@ SAME = {
     "negatives in brackets": CLEAN.replace(",-", ",(").replace(".25", ".25)"),
     "trailing minus": CLEAN.replace(",-", ",").replace(".25", ".25-"),
     "clean": CLEAN,
+    "the header again": lines([*ROWS[:2], HEADER, *ROWS[2:]]),
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -186,6 +187,20 @@ def test_a_bad_table_is_refused_with_its_column_and_row(text, message, load, mon
     monkeypatch.setattr(tables, "ROWS_AT_ONCE", 4)
     with pytest.raises(LogError, match=message):
         load(text)
+
+
+def test_a_repeated_header_needs_a_clock_and_the_same_order(load):
+    with pytest.raises(LogError, match=r"row 2.*The header is repeated"):
+        load(lines([*ROWS[:2], HEADER, *ROWS[2:]]), {"time": []})
+    with pytest.raises(LogError, match="'Temperature' holds 'Temperature' in row 2"):
+        load(lines([*ROWS[:2], HEADER.replace("Door,Power", "Power,Door"), *ROWS[2:]]))
+
+
+def test_a_date_and_a_clock_time_in_two_columns(load):
+    rows = [row.replace("2026-01-13 ", "01/13/2026,") for row in ROWS[::-1]]
+    assert plain(load(lines(rows, "Date," + HEADER), {"time": ["Date", "Time"]})) == EXPECTED
+    with pytest.raises(LogError, match="one number per row"):
+        load(CLEAN, {"time": ["Door", "Power"]})
 
 
 def test_a_late_fraction_is_not_rounded(load):

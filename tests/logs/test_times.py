@@ -39,6 +39,8 @@ def written(layout, hours=6, rows=12, start=START):
         "%d.%m.%y %H:%M",
         "%y-%m-%d %H:%M",
         "%d.%m.%Y %H:%M:%S,250",
+        "%d.%m.%Y %H.%M",
+        "%d.%m.%Y %H.%M.%S",
         "%d-%b-%Y %H:%M",
         "%A, %B %d, %Y %H:%M",
         "%a %b %d %H:%M:%S %Y",
@@ -67,6 +69,30 @@ def test_days_without_a_clock(layout, steps):
 def test_an_offset_carries_the_clock_over_a_change_to_summer_time(steps):
     times = ["00:00 +01:00", "01:00 +01:00", "03:00 +02:00", "04:00 +02:00"]
     assert steps([f"31.03.2024 {time}" for time in times]) == [0, 1, 2]
+
+
+def test_an_hour_that_passes_twice_is_not_shuffled(steps):
+    def times(late):
+        minutes = [*range(0, 180, 10), *range(120, 240, 10)]
+        return [f"2024-10-27 {x // 60:02}:{x % 60:02}:{late * (i > 17):02}" for i, x in enumerate(minutes)]
+
+    with pytest.raises(LogError, match=r"goes back an hour in row 18.*summer time"):
+        steps(times(1))
+    with pytest.raises(LogError, match=r"the same in rows 12 and 18.*summer time"):
+        steps(times(0))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["0 days 23:59:59", "0 days 23:59:59.500000", "1 days 00:00:00", "1 days 00:00:00.500000"],
+        ["0 sec", "0.5 sec", "1 sec", "1.5 sec"],
+        ["0 hr", "0.25 hr", "0.5 hr", "0.75 hr"],
+        ["59:59.0", "59:59.5", "00:00.0", "00:00.5"],
+    ],
+)
+def test_durations_as_pandas_matlab_and_excel_write_them(times, steps):
+    assert steps(times, [3, 2, 1, 0]) == [0, 1, 2]
 
 
 def test_the_order_of_day_and_month_is_never_guessed(steps):

@@ -63,7 +63,8 @@ def _open(run: Run, config: LogConfig) -> Log:
     true = run.make_env(1, continuous=True).spaces.unscaled() if config.env else None
     specs = () if true is None else (Unbounded(true.observation_shape), true.action_spec)
     with log_errors():
-        log = open_log(config.data, parse_columns(config.columns), config.decimal_comma, *specs)
+        columns = parse_columns(config.columns)
+        log = open_log(config.data, columns, config.decimal_comma, *specs, check_order=config.check_order)
         if not config.reward:
             log.require_rewards(config.data)
     if (count := len(log.rows)) < FEWEST_ROWS:

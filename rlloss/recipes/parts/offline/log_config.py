@@ -45,6 +45,8 @@ class LogConfig(RunConfig):
     """The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch. See rlloss inspect --help."""
     decimal_comma: bool = False
     """Read 1,234 in a table as 1.234, where no cell settles the decimal mark."""
+    check_order: bool = True
+    """Refuse a log whose clock is uneven or whose rows seem mixed. Runs from before that check resume without it."""
     reward: FunctionSetting = ""
     """reward(state, action, next_state), as module:function, in place of the log's. It can read state["Heat"]."""
     history: Count = 1
