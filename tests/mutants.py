@@ -24,7 +24,7 @@ import torch
 import rlloss
 from rlloss.batch import episodes
 from rlloss.testing import Problem, check_estimator, check_learning, check_loss
-from rlloss.testing.checks import ESTIMATOR_CHECKS, LOSS_CHECKS
+from rlloss.testing.catalog import ESTIMATOR_CHECKS, LOSS_CHECKS
 from rlloss.testing.probe import Probe, Result, difference
 from rlloss.testing.problems import TASKS, World
 from tests.contract.registry import all_cases, build, exemptions
@@ -98,7 +98,7 @@ def mutated(module, node, replacement):
 def from_learner(name):
     builder, actions, _ = LEARNERS[name]
     torch.manual_seed(0)
-    learner, world = builder(Problem(actions == "discrete")), World(list(TASKS)[:-1], actions == "discrete")
+    learner, world = builder(Problem(actions == "discrete")), World(list(TASKS)[:7], actions == "discrete")
     batch = world.rollout(16, 4, world.act_randomly)
     if learner.prepare is not None:
         learner.prepare(batch)

@@ -1,119 +1,35 @@
 """The checks that users call."""
 
-import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
 
-from rlloss.batch.chaining import trusting_order
-from rlloss.core.estimator import Estimator, check_estimator_type
 from rlloss.core.loss import Loss
-from rlloss.plumbing.entries import fetch
-from rlloss.plumbing.keys import under_next
-from rlloss.testing import estimator_laws, keys, loss_laws, ratio_laws, routes, rows, state, value_laws
+from rlloss.testing import routes
+from rlloss.testing.adapters import AdaptedEstimator, FunctionLoss, Group, as_estimator, read_trains
+from rlloss.testing.catalog import ESTIMATOR_CHECKS, GRADIENT_LAWS, LOSS_CHECKS, Checks
 from rlloss.testing.differences import compare_slopes, hold_estimates
-from rlloss.testing.probe import ESTIMATE, Probe, blaming, failure, isolated
-
-Checks = Mapping[str, Callable[[Probe], None]]
-
-
-def _check_differences(probe: Probe) -> None:
-    declared = probe.module.trains() if isinstance(probe.module, Loss) else [ESTIMATE]
-    objectives = [name for name in declared if name in probe.baseline.outputs]
-    with blaming("In float64, which finite differences need", "a tensor that does not follow its inputs' dtype."):
-        probe = probe.fork(double=True)
-        hold_estimates(probe.module)
-        leaves = dict(probe.parameters)
-        if probe.is_estimator:
-            named = keys.keys_by_name(probe.module)
-            flags = {under_next(key) for name in ("done", "terminated", "truncated") for key in named[name]}
-            for key in probe.module.in_keys:
-                x = fetch(probe.batch, key)
-                if isinstance(x, Tensor) and x.is_floating_point() and key not in flags:
-                    probe.batch[key] = leaves[f"the entry {key!r}"] = x.clone().requires_grad_()
-        compare_slopes(probe, leaves, objectives)
+from rlloss.testing.probe import Probe, failure
+from rlloss.testing.report import Report
+from rlloss.testing.running import Names, run
 
 
-GRADIENT_CHECKS: Checks = {
-    "routes": routes.check_routes,
-    "finite": routes.check_finite,
-    "finite_differences": _check_differences,
-}
-SHARED_CHECKS: Checks = {
-    "keys": keys.check_declared_keys,
-    "renaming": keys.check_renaming,
-    "batch": state.check_batch,
-    "parameters": state.check_parameters,
-    "mask": rows.check_mask,
-    "terminal": rows.check_terminal,
-    "action_mask": loss_laws.check_action_mask,
-    "pessimism": value_laws.check_pessimism,
-    "bounds": value_laws.check_bounds,
-    "copies": state.check_copies,
-    "float64": state.check_float64,
-    "device": state.check_device,
-}
-LOSS_CHECKS: Checks = {
-    **GRADIENT_CHECKS,
-    "backward": state.check_backward,
-    "reduction": rows.check_reduction,
-    "metrics": state.check_metrics,
-    "slope": loss_laws.check_slopes,
-    "time_limit": loss_laws.check_time_limit,
-    "targets": loss_laws.check_targets,
-    "ratios": ratio_laws.check_loss_ratios,
-    "value_target": value_laws.check_value_target,
-    **SHARED_CHECKS,
-}
-ESTIMATOR_CHECKS: Checks = {
-    "outputs": state.check_outputs,
-    "finite": routes.check_finite,
-    "finite_differences": _check_differences,
-    "episodes": rows.check_episodes,
-    "termination": estimator_laws.check_termination,
-    "truncation": estimator_laws.check_truncation,
-    "rewards": estimator_laws.check_rewards,
-    "discount": estimator_laws.check_discount,
-    "shift": estimator_laws.check_shift,
-    "cuts": estimator_laws.check_cuts,
-    "ratios": ratio_laws.check_estimator_ratios,
-    **SHARED_CHECKS,
-}
+def is_loss(x: Any) -> bool:
+    return isinstance(x, LossModule | FunctionLoss)
 
 
-def _run(module: Any, batch: TensorDictBase, checks: Checks, skip: Iterable[str], seed: int) -> None:
-    __tracebackhide__ = True
-    skipped = {skip} if isinstance(skip, str) else set(skip)
-    if unknown := sorted(skipped - set(checks)):
-        raise ValueError(f"There is no check named {unknown[0]!r}. The checks are {list(checks)}.")
-    failures: dict[str, AssertionError] = {}
-    with isolated():
-        probe = Probe(module, batch, seed)
-        probe.run()  # An error on the batch as given is no breach of the contract, and comes through as it is.
-    with isolated(), trusting_order():
-        _ = probe.baseline
-        for name, check in checks.items():
-            try:
-                if name not in skipped:
-                    check(probe)
-            except AssertionError as error:
-                failures[name] = error
-                probe = probe.fork()
-                if name == "finite":
-                    skipped.add("finite_differences")  # There is no slope to measure.
-    if failures:
-        reports = [f"[{name}] {textwrap.indent(str(error), '    ').lstrip()}" for name, error in failures.items()]
-        cause = next((error.__cause__ for error in failures.values() if error.__cause__), None)
-        raise AssertionError("\n".join([f"{type(module).__name__} fails {', '.join(failures)}:", *reports])) from cause
+def is_estimator(x: Any) -> bool:
+    return isinstance(x, ValueEstimatorBase | AdaptedEstimator)
 
 
 def _check_loss_type(loss: Any) -> None:
-    if not isinstance(loss, LossModule):
-        advice = " Use check_estimator." if isinstance(loss, Estimator) else ""
-        raise TypeError(f"loss must be a LossModule, not a {type(loss).__name__}.{advice}")
+    if not is_loss(loss):
+        advice = "Use check_estimator." if is_estimator(loss) else "Wrap a function in as_loss(function, trains=[...])."
+        raise TypeError(f"loss must be a LossModule, not a {type(loss).__name__}. {advice}")
 
 
 def _named_checks(objective: str, parameters: list[Tensor]) -> Checks:
@@ -136,18 +52,18 @@ def _named_checks(objective: str, parameters: list[Tensor]) -> Checks:
             raise failure("The loss trains none of the named parameters.", "a network that is not its submodule.")
         compare_slopes(probe, leaves, [objective], must_move=True)
 
-    return {**GRADIENT_CHECKS, "routes": reached, "finite_differences": differences}
+    return {**GRADIENT_LAWS, "routes": reached, "finite_differences": differences}
 
 
 def check_gradients(
-    loss: LossModule,
+    loss: "LossModule | FunctionLoss",
     batch: TensorDictBase,
     *,
     objective: str | None = None,
-    parameters: "routes.Group | None" = None,
-    skip: Iterable[str] = (),
+    parameters: "Group | None" = None,
+    skip: Names = (),
     seed: int = 0,
-) -> None:
+) -> Report:
     """Raise an ``AssertionError``, naming the objective and the parameter, unless the gradients are right.
 
     The checks are ``"routes"`` (each objective reaches the modules that ``trains()`` declares and no others),
@@ -165,26 +81,35 @@ def check_gradients(
     """
     __tracebackhide__ = True
     _check_loss_type(loss)
-    if (objective is None) != (parameters is None) or (objective is None and not isinstance(loss, Loss)):
+    if (objective is None) != (parameters is None) or (objective is None and not isinstance(loss, Loss | FunctionLoss)):
         raise TypeError(
             "Pass objective and parameters together, as in objective='loss_actor', parameters=actor. "
             "A loss without trains(), such as one of TorchRL's, needs them."
         )
-    checks = GRADIENT_CHECKS if objective is None else _named_checks(objective, routes.tensors_of(parameters))
-    _run(loss, batch, checks, skip, seed)
+    checks = GRADIENT_LAWS if objective is None else _named_checks(objective, routes.tensors_of(parameters))
+    return run(loss, batch, checks, skip=skip, seed=seed)
 
 
-def check_loss(loss: LossModule, batch: TensorDictBase, *, skip: Iterable[str] = (), seed: int = 0) -> None:
-    """Raise an ``AssertionError`` that lists each broken part of a loss's contract, and its usual cause.
+def check_loss(
+    loss: "LossModule | FunctionLoss",
+    batch: TensorDictBase,
+    *,
+    trains: "Mapping[str, Group] | None" = None,
+    only: Names | None = None,
+    skip: Names = (),
+    seed: int = 0,
+) -> Report:
+    """Raise an ``AssertionError`` that names each law that a loss breaks, the term, and the usual cause.
 
-    Beside those of :func:`check_gradients`, the checks are ``"backward"``, ``"reduction"``, ``"metrics"``, ``"slope"``,
-    ``"time_limit"``, ``"targets"``, ``"ratios"``, ``"value_target"``, ``"keys"``, ``"renaming"``, ``"batch"``,
-    ``"parameters"``, ``"mask"``, ``"terminal"``, ``"action_mask"``, ``"pessimism"``, ``"bounds"``, ``"copies"``,
-    ``"float64"`` and ``"device"``. The loss, the batch and the random state are left as they were.
+    Otherwise, return a :class:`Report` of the checks that held, and of why the others did not apply. ``LAWS`` are asked
+    of any loss, and ``CONVENTIONS`` of an ``rlloss.Loss`` too. The loss, the batch and the random state are left as
+    they were.
 
     Args:
-        loss: Any ``LossModule``. One without ``trains()`` gets no check of routes or finite differences.
-        batch: A small batch that the loss accepts. The checks make their own padded and spoilt versions of it.
+        loss: Any ``LossModule``, or a function in :func:`as_loss`.
+        batch: A small batch that the loss accepts, with a few different rows. The laws make their own versions of it.
+        trains: For a loss without ``trains()``, such as one of TorchRL's, the modules that some objectives train.
+        only: The name of the check to run, or several.
         skip: The names of checks to leave out.
         seed: For the loss's random draws and the directions.
 
@@ -192,21 +117,33 @@ def check_loss(loss: LossModule, batch: TensorDictBase, *, skip: Iterable[str] =
     >>> from tensordict import TensorDict
     >>> from torchrl.modules import ValueOperator
     >>> batch = TensorDict(observation=torch.randn(4, 3), value_target=torch.randn(4, 1), batch_size=[4])
-    >>> check_loss(rlloss.ValueLoss(ValueOperator(torch.nn.Linear(3, 1))), batch)
+    >>> check_loss(rlloss.ValueLoss(ValueOperator(torch.nn.Linear(3, 1))), batch, only=["value_target", "ratios"])
+    Held: value_target.
+    <BLANKLINE>
+    Did not apply  Because
+    ...
     """
     __tracebackhide__ = True
     _check_loss_type(loss)
-    _run(loss, batch, LOSS_CHECKS, skip, seed)
+    if trains is not None and isinstance(loss, FunctionLoss):
+        raise TypeError("Give a function's trains to as_loss.")
+    given = None if trains is None else read_trains(trains)
+    return run(loss, batch, LOSS_CHECKS, only=only, skip=skip, seed=seed, trains=given)
 
 
-def check_estimator(estimator: Estimator, batch: TensorDictBase, *, skip: Iterable[str] = (), seed: int = 0) -> None:
-    """Raise an ``AssertionError`` that lists each broken part of an estimator's contract, and its usual cause.
+def check_estimator(
+    estimator: "ValueEstimatorBase | AdaptedEstimator",
+    batch: TensorDictBase,
+    *,
+    only: Names | None = None,
+    skip: Names = (),
+    seed: int = 0,
+) -> Report:
+    """As :func:`check_loss`, for one of our estimators, one of TorchRL's, or a function in :func:`as_estimator`.
 
-    The checks are ``"outputs"``, ``"finite"``, ``"finite_differences"`` (for the parameters and the batch's entries),
-    ``"episodes"``, and those of :func:`check_loss` from ``"keys"`` on. The laws ``"termination"``, ``"truncation"``,
-    ``"rewards"``, ``"discount"``, ``"shift"``, ``"cuts"`` and ``"ratios"`` run on a trajectory made from the batch's
-    rows, so the batch needs no episode end. The arguments are those of :func:`check_loss`.
+    The laws of returns run on a trajectory made from the batch's rows, so the batch needs no episode end.
     """
     __tracebackhide__ = True
-    check_estimator_type(estimator)
-    _run(estimator, batch, ESTIMATOR_CHECKS, skip, seed)
+    if not is_estimator(estimator):
+        raise TypeError(f"estimator is a {type(estimator).__name__}. Wrap a function in as_estimator(function).")
+    return run(as_estimator(estimator), batch, ESTIMATOR_CHECKS, only=only, skip=skip, seed=seed)

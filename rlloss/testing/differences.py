@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 from torchrl.modules import BatchRenorm1d
 
+from rlloss.core.loss import Loss
 from rlloss.functional.gradients import intercept_constants
+from rlloss.plumbing.entries import fetch
 from rlloss.plumbing.freezing import walk
-from rlloss.testing.probe import Probe, differentiate, failure
-from rlloss.testing.watchers import HeldQuantiles
+from rlloss.testing.entries import FLAGS, Roles
+from rlloss.testing.probe import Probe, blaming, differentiate, failure
+from rlloss.testing.report import need
+from rlloss.testing.routes import leaves_of
+from rlloss.testing.watchers import HeldConstants, HeldQuantiles
 
 # One attempt for each step. A wrong gradient fails at every point and step; a kink spoils only some.
 STEPS = (1e-6, 1e-7, 1e-5)
@@ -57,10 +62,11 @@ def _moved(leaves: Mapping[str, Tensor], direction: Direction, step: float) -> I
 class _Point:
     """The objectives around the present values of ``leaves``, with every ``stop_gradient`` result held fixed."""
 
-    def __init__(self, probe: Probe, leaves: Mapping[str, Tensor], objectives: Sequence[str]) -> None:
+    def __init__(self, probe: Probe, leaves: Mapping[str, Tensor], objectives: Sequence[str], hold_all: bool) -> None:
         self.probe, self.leaves = probe, leaves
         self.constants: list[Tensor] = []
-        with intercept_constants(self._record), HeldQuantiles() as self.quantiles:
+        self.held = HeldConstants() if hold_all else None
+        with intercept_constants(self._record), HeldQuantiles() as self.quantiles, self.held or nullcontext():
             found = probe.objectives(probe.call())
         self.values = {name: found[name].item() for name in objectives}
         self.gradients = {name: differentiate(found[name], leaves) for name in objectives}
@@ -81,7 +87,8 @@ class _Point:
             return pending.pop().clone()
 
         quantiles = HeldQuantiles(self.quantiles) if self.quantiles.draws else nullcontext()
-        with _moved(self.leaves, direction, step), intercept_constants(replay), quantiles:
+        held = nullcontext() if self.held is None else HeldConstants(self.held)
+        with _moved(self.leaves, direction, step), intercept_constants(replay), quantiles, held:
             found = self.probe.objectives(self.probe.call())
             return {name: found[name].item() for name in self.values}
 
@@ -116,9 +123,17 @@ def _noise(leaves: Mapping[str, Tensor], generator: torch.Generator) -> dict[str
 
 
 def compare_slopes(
-    probe: Probe, leaves: Mapping[str, Tensor], objectives: Sequence[str], *, must_move: bool = False
+    probe: Probe,
+    leaves: Mapping[str, Tensor],
+    objectives: Sequence[str],
+    *,
+    must_move: bool = False,
+    hold_all: bool = False,
 ) -> None:
-    """Fail unless autograd gives the measured slope of each objective. ``probe`` must be in float64."""
+    """Fail unless autograd gives the measured slope of each objective. ``probe`` must be in float64.
+
+    ``hold_all`` takes every ``detach`` and ``no_grad`` to be meant, as code without ``stop_gradient`` needs.
+    """
     if not leaves or not objectives:
         return
     generator = torch.Generator().manual_seed(probe.seed + 1)
@@ -126,7 +141,7 @@ def compare_slopes(
     for attempt, step in enumerate(STEPS, 1):
         # Fresh networks sit exactly on kinks (zero biases, equal members) and hide errors behind zero layers.
         with _moved(leaves, _noise(leaves, generator), JITTER):
-            point = _Point(probe, leaves, suspects)
+            point = _Point(probe, leaves, suspects, hold_all)
             wrong: dict[str, Direction] = {}
             for _ in range(DIRECTIONS):
                 # Each tensor moves equally far, so that a wrong scalar is not lost beside a large matrix.
@@ -160,3 +175,26 @@ def _diagnosis(point: _Point, objective: str, direction: Direction, step: float)
         "a stray detach or no_grad (a constant on purpose ends in rlloss.functional.stop_gradient), a wrong custom "
         "backward or gradient hook, or a cast to float32 on the way.",
     )
+
+
+def check_differences(probe: Probe) -> None:
+    declared = probe.module.trains() if isinstance(probe.module, Loss) else probe.objectives(probe.baseline.outputs)
+    objectives = [name for name in declared if name in probe.baseline.outputs]
+    need(probe.is_ours or not probe.is_estimator, "it may give its targets without a gradient")
+    with blaming("In float64, which finite differences need", "a tensor that does not follow its inputs' dtype."):
+        probe = probe.fork(double=True)
+        hold_estimates(probe.module)
+        leaves = dict(probe.parameters)
+        if probe.is_estimator:
+            flags = Roles(probe.module, probe.batch).after(*FLAGS)
+            for key in probe.module.in_keys:
+                x = fetch(probe.batch, key)
+                if isinstance(x, Tensor) and x.is_floating_point() and key not in flags:
+                    probe.batch[key] = leaves[f"the entry {key!r}"] = x.clone().requires_grad_()
+        need(leaves and objectives, "it has no parameters")
+        if probe.is_ours:
+            return compare_slopes(probe, leaves, objectives)
+        # Under vmap a frozen network cannot be held, so each objective moves only what it reaches.
+        for name, x in probe.objectives(probe.call()).items():
+            reached = leaves_of(x)
+            compare_slopes(probe, {key: p for key, p in leaves.items() if p in reached}, [name], hold_all=True)

@@ -2,66 +2,38 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import ExplorationType
 
-from rlloss.core.loss import Loss
-from rlloss.core.update import Update
 from rlloss.plumbing.modes import exploring
+from rlloss.testing.learner import UPDATES_PER_BATCH, Learner
 from rlloss.testing.probe import isolated
-from rlloss.testing.problems import TASKS, Problem, World
+from rlloss.testing.problems import CONSTRAINED, TASKS, Problem, World
+from rlloss.testing.report import Report
+from rlloss.testing.token_problems import TOKEN_TASKS, token_errors
 
-ENVS, STEPS, UPDATES_PER_BATCH = 40, 5, 3
+ENVS, STEPS = 40, 5
 VALUE_TOLERANCE, ACTION_TOLERANCE = 0.12, 0.2
 
 
-@dataclass
-class Learner:
-    """A loss, and how to read what it has learned. Give ``value``, ``policy`` or both.
-
-    Attributes:
-        loss: The loss to minimise.
-        value: A network that writes ``state_value``, ``state_action_value`` or ``action_value``, or a function from a
-            batch to the value of each row and its action. Members and quantiles are averaged.
-        policy: A network, or a function of a batch, that writes ``action``.
-        prepare: Called on each new batch, as a ``GAE`` is.
-        on_policy: Let ``policy`` collect the batches. Otherwise their actions are uniformly random.
-        temperature: The fixed weight of the entropy in the values, if there is one.
-    """
-
-    loss: Loss
-    value: Callable[[TensorDictBase], Any] | None = None
-    policy: Callable[[TensorDictBase], TensorDictBase] | None = None
-    prepare: Callable[[TensorDictBase], Any] | None = None
-    on_policy: bool = False
-    temperature: float = 0.0
-
-    def applies(self, name: str, discrete: bool) -> bool:
-        has_value, has_policy = self.value is not None, self.policy is not None
-        if name == "masked action":  # A state value cannot tell two states apart that differ only in their mask.
-            return discrete and "action_value" in getattr(self.value, "out_keys", ())
-        return has_policy if name == "bandit" else has_value and (has_policy or name != "best next action")
-
-
-def _train(learner: Learner, world: World, updates: int, lr: float) -> None:
-    optimizer = torch.optim.Adam(learner.loss.trained_parameters(), lr, betas=(0.8, 0.99), fused=True)
-    update = Update(learner.loss, optimizer, tau=0.3)
-    count = -(-updates // UPDATES_PER_BATCH)
+def _train(learner: Learner, world: World, updates: int, lr: float) -> list[Tensor]:
+    """Gives what a constrained policy played along the way."""
+    count, played = -(-updates // UPDATES_PER_BATCH), []
     logged = None if learner.on_policy else world.rollout(ENVS * count, STEPS, world.act_randomly).split(ENVS)
-    for number in range(updates):
-        if number % UPDATES_PER_BATCH == 0:
-            with torch.no_grad(), exploring(ExplorationType.RANDOM):
-                policy: Any = learner.policy
-                batch = world.rollout(ENVS, STEPS, policy) if logged is None else logged[number // UPDATES_PER_BATCH]
-            if learner.prepare is not None:
-                learner.prepare(batch)
-        optimizer.param_groups[0]["lr"] = lr * min(1.0, 1.5 * (1 - number / updates))
-        update(batch)
+    policy: Any = learner.policy
+
+    def collect(number: int) -> TensorDictBase:
+        if learner.constrained and 3 * number >= count:
+            with exploring(ExplorationType.DETERMINISTIC):
+                played.append(world.amount(policy(world.observe(world.every))["action"]))
+        return world.rollout(ENVS, STEPS, policy) if logged is None else logged[number]
+
+    learner.train(collect, updates, lr)
+    return played
 
 
 def _read_value(value: Any, rows: TensorDictBase) -> Tensor:
@@ -79,18 +51,21 @@ def _read_value(value: Any, rows: TensorDictBase) -> Tensor:
 
 
 @torch.no_grad()
-def _errors(learner: Learner, world: World) -> dict[str, str]:
+def _errors(learner: Learner, world: World, played: list[Tensor]) -> dict[str, str]:
     """What is wrong in each task that has something wrong."""
-    learner.loss.eval()
+    if isinstance(learner.loss, nn.Module):
+        learner.loss.eval()
     errors, draws = {}, 32
     rows = world.observe(world.every.repeat(draws))
     rows["is_init"] = torch.ones(len(rows), 1, dtype=torch.bool)
     with exploring(ExplorationType.DETERMINISTIC):
         if learner.policy is not None:
-            amounts = world.amount(learner.policy(rows.clone())["action"])
+            # A policy and a multiplier circle around their answer, and only their averages reach it.
+            amounts = torch.stack(played).mean(0) if played else world.amount(learner.policy(rows.clone())["action"])
             for name, state, amount in zip(world.names, world.states, amounts.tolist(), strict=False):
-                if name == "bandit" and state.best is not None and not abs(amount - state.best) <= ACTION_TOLERANCE:
-                    found, best = ((round(2 * x + 1) if world.discrete else round(x, 2)) for x in (amount, state.best))
+                right = state.allowed if name in CONSTRAINED else state.best if name == "bandit" else None
+                if right is not None and not abs(amount - right) <= ACTION_TOLERANCE:
+                    found, best = ((round(2 * x + 1) if world.discrete else round(x, 2)) for x in (amount, right))
                     errors[name] = f"the policy plays {found} where {best} is best"
         if learner.value is not None:
             values = _read_value(learner.value, world.act_randomly(rows)).reshape(draws, len(world.states), -1)
@@ -101,20 +76,33 @@ def _errors(learner: Learner, world: World) -> dict[str, str]:
     return errors
 
 
+def _unmet(learner: Learner, name: str, discrete: bool) -> str | None:
+    """Why a problem does not apply."""
+    if (name in CONSTRAINED) != learner.constrained:
+        return "the learner is constrained" if learner.constrained else "the learner is not constrained"
+    if name in CONSTRAINED and discrete:
+        return "the best policy within a limit on discrete actions is a random one"
+    if name == "masked action":  # A state value cannot tell two states apart that differ only in their mask.
+        is_valued = discrete and "action_value" in getattr(learner.value, "out_keys", ())
+        return None if is_valued else "its value is no network that writes action_value"
+    if learner.policy is None and name in ("bandit", "best next action", *CONSTRAINED):
+        return "the learner has no policy"
+    return "the learner has no value" if learner.value is None and name not in ("bandit", *CONSTRAINED) else None
+
+
 def check_learning(
     build: Callable[[Problem], Learner],
-    actions: Literal["discrete", "continuous"],
+    actions: Literal["discrete", "continuous", "tokens"],
     *,
     skip: Iterable[str] = (),
     seed: int = 0,
     updates: int = 240,
     lr: float = 0.02,
-) -> None:
+) -> Report:
     """Raise an ``AssertionError`` unless minimising a loss reaches the known answers of some tiny problems.
 
-    The problems are ``"constant reward"``, ``"observed reward"``, ``"bandit"``, ``"discount"``, ``"time limit"``,
-    ``"noisy transition"``, ``"best next action"`` and ``"masked action"``. Those that apply are learned together.
-    One that fails is then learned alone, and counts as failed if it fails there too.
+    The problems that apply are learned together. One that fails is then learned alone, and counts as failed if it
+    fails there too. The :class:`Report` says which held, and why the others did not apply.
 
     Args:
         build: Gives a :class:`Learner` with new, small networks for a :class:`Problem`'s sizes, on the CPU.
@@ -125,37 +113,48 @@ def check_learning(
         lr: Its first learning rate.
     """
     __tracebackhide__ = True
-    if actions not in ("discrete", "continuous"):
-        raise ValueError(f"actions must be 'discrete' or 'continuous', not {actions!r}.")
-    skipped, problem = {skip} if isinstance(skip, str) else set(skip), Problem(actions == "discrete")
-    if unknown := sorted(skipped - set(TASKS)):
-        raise ValueError(f"There is no problem named {unknown[0]!r}. The problems are {list(TASKS)}.")
+    if actions not in ("discrete", "continuous", "tokens"):
+        raise ValueError(f"actions must be 'discrete', 'continuous' or 'tokens', not {actions!r}.")
+    meanings = TOKEN_TASKS if actions == "tokens" else {name: task.meaning for name, task in TASKS.items()}
+    skipped, problem = {skip} if isinstance(skip, str) else set(skip), Problem(actions != "continuous")
+    if unknown := sorted(skipped - set(meanings)):
+        raise ValueError(f"There is no problem named {unknown[0]!r}. The problems are {list(meanings)}.")
 
-    def attempt(names: Sequence[str]) -> dict[str, str]:
+    def built() -> Learner:
         torch.manual_seed(seed)
         learner = build(problem)
         if not isinstance(learner, Learner):
             raise TypeError(
                 f"build must return a Learner(loss, value=..., policy=...), not a {type(learner).__name__}."
             )
-        if learner.on_policy and learner.policy is None:
-            raise ValueError("on_policy=True needs a policy to collect with.")
-        if not (names := [name for name in names if learner.applies(name, problem.discrete)]):
-            raise ValueError("No problem applies. Give the Learner a value or a policy, or skip fewer problems.")
-        world = World(names, problem.discrete)
+        if learner.policy is None and (learner.on_policy or actions == "tokens"):
+            raise ValueError("on_policy=True and tokens need a policy.")
+        return learner
+
+    def attempt(learner: Learner, names: Sequence[str]) -> dict[str, str]:
         try:
-            _train(learner, world, updates, lr)
+            if actions == "tokens":
+                return token_errors(learner, updates, lr)
+            played = _train(learner, world := World(names, problem.discrete), updates, lr)
         except (RuntimeError, ValueError):
-            if all(p.isfinite().all() for p in learner.loss.trained_parameters()):
+            if all(p.isfinite().all() for p in learner.parameters()):
                 raise
             return dict.fromkeys(names, "the weights are no longer finite")
-        return _errors(learner, world)
+        return _errors(learner, world, played)
 
     with isolated(), warnings.catch_warnings(action="ignore", category=UserWarning):
-        suspects = attempt([name for name in TASKS if name not in skipped])
-        for name in (name for name in TASKS if name in suspects):
-            if error := attempt([name]).get(name):
+        learner, report = built(), Report()
+        for name in meanings:
+            reason = "skipped" if name in skipped else actions != "tokens" and _unmet(learner, name, problem.discrete)
+            report.not_applied.update({name: reason}) if reason else report.held.append(name)
+        if not report.held:
+            raise ValueError("No problem applies. Give the Learner a value or a policy, or skip fewer problems.")
+        # One limit holds for the mean over all states, so those problems cannot share a world.
+        suspects = dict.fromkeys(report.held, "") if learner.constrained else attempt(learner, report.held)
+        for name in (name for name in report.held if name in suspects):
+            if error := (suspects if actions == "tokens" else attempt(built(), [name])).get(name):
                 raise AssertionError(
-                    f"The loss fails the problem {name!r}: {error}.\nUsual cause: {TASKS[name].meaning} A loss that "
-                    "is only slow needs more updates."
+                    f"The loss fails the problem {name!r}: {error}.\nUsual cause: {meanings[name]} A loss that is "
+                    "only slow needs more updates."
                 )
+    return report

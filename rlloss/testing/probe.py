@@ -2,17 +2,21 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor, nn
-from torchrl.objectives.value import ValueEstimatorBase
 
+from rlloss.core.estimator import Estimator
+from rlloss.core.loss import Loss
 from rlloss.core.reduction import is_objective
 from rlloss.plumbing.entries import map_leaves, scratch
 from rlloss.plumbing.freezing import walk
+from rlloss.testing.adapters import AdaptedEstimator, BorrowedLoss, ForeignEstimator, FunctionLoss, Trains
+from rlloss.testing.report import NotApplicable
+from rlloss.testing.watchers import Widened
 
 #: The one objective of an estimator: a number that depends on every row of its target.
 ESTIMATE = "value_estimate"
@@ -48,23 +52,35 @@ def duplicate(module: Any) -> Any:
 class Probe:
     """A copy of a loss or an estimator, each call of which starts from the same state and random draws."""
 
-    def __init__(self, module: Any, batch: TensorDictBase, seed: int = 0, *, double: bool = False) -> None:
+    def __init__(
+        self, module: Any, batch: TensorDictBase, seed: int = 0, *, double: bool = False, trains: Trains | None = None
+    ) -> None:
         if not is_tensor_collection(batch):
             raise TypeError(f"The batch must be a TensorDict, not a {type(batch).__name__}.")
+        if isinstance(module, FunctionLoss):
+            module = BorrowedLoss(module, batch)
+            trains = module.declared()
+        elif isinstance(module, AdaptedEstimator):
+            module = ForeignEstimator(module, batch)
         for name, parameter in named_parameters(module).items():
             if nn.parameter.is_lazy(parameter):
                 raise ValueError(f"{name} is lazy and has no value yet. Run the network once first.")
-        self.original, self.seed = module, seed
-        self.is_estimator = isinstance(module, ValueEstimatorBase)
+        self.original, self.seed, self.trains, self.is_double = module, seed, trains, double
+        self.is_estimator = isinstance(module, Estimator | ForeignEstimator)
+        self.is_ours = isinstance(module, Loss | Estimator)
+        self.name: str = module.label if isinstance(module, BorrowedLoss | ForeignEstimator) else type(module).__name__
+        #: What several laws share, by the function that makes it.
+        self.shared: dict[Any, Any] = {}
         self.module: Any = duplicate(module).double() if double else duplicate(module)
         self.batch = map_leaves(lambda _, x: (x.double() if double and x.is_floating_point() else x).detach(), batch)
         self.parameters = {name: p for name, p in named_parameters(self.module).items() if p.requires_grad}
         self._baseline: Result | None = None
         self.remember()
 
-    def fork(self, *, double: bool = False) -> "Probe":
+    def fork(self, *, double: bool = False, batch: TensorDictBase | None = None) -> "Probe":
         """Another copy of the original, for a check that has to change it."""
-        return Probe(self.original, self.batch, self.seed, double=double)
+        batch = self.batch if batch is None else batch
+        return Probe(self.original, batch, self.seed, double=double, trains=self.trains)
 
     def remember(self) -> None:
         """Take the running state as it is now for the start of every call."""
@@ -90,12 +106,13 @@ class Probe:
 
     def evaluate(self, batch: TensorDictBase) -> dict[str, Tensor]:
         """The outputs with their graphs, from the present state and on ``batch`` itself."""
-        if not self.is_estimator:
-            return {str(name): x for name, x in self.module(batch).items(True, True) if isinstance(x, Tensor)}
-        target = self.module.value_estimate(batch)
-        written = self.module(scratch(batch))
+        with Widened() if self.is_double and not self.is_ours else nullcontext():
+            if not self.is_estimator:
+                return {str(name): x for name, x in self.module(batch).items(True, True) if isinstance(x, Tensor)}
+            target, written = self.module.value_estimate(batch), self.module(scratch(batch))
+        keys = self.module.out_keys if self.is_ours else written
         # Not linear, so that errors in two rows do not cancel.
-        return {ESTIMATE: target.asinh().sum(), **{str(key): written[key] for key in self.module.out_keys}}
+        return {ESTIMATE: target.asinh().sum(), **{str(key): written[key] for key in keys}}
 
     def call(self, batch: TensorDictBase | None = None) -> dict[str, Tensor]:
         """The outputs with their graphs. Differentiate them before the next call, which rewinds the buffers."""
@@ -109,7 +126,7 @@ class Probe:
     def total(self, outputs: Mapping[str, Tensor]) -> Tensor:
         objectives = list(self.objectives(outputs).values())
         if not objectives:
-            what = f"{type(self.module).__name__} gives no objective, only {list(outputs)}."
+            what = f"{self.name} gives no objective, only {list(outputs)}."
             raise failure(what, "a name that does not start with 'loss_'.")
         return sum(objectives[1:], objectives[0])
 
@@ -192,7 +209,7 @@ def blaming(when: str, cause: str) -> Iterator[None]:
     """Turn an exception from the code under test into a failure."""
     try:
         yield
-    except AssertionError:
+    except (AssertionError, NotApplicable):
         raise
     except Exception as error:
         raise failure(f"{when}, the call raised {type(error).__name__}: {error}", cause) from error

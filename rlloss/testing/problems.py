@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Categorical
 
-GAMMA, CHOICES = 0.6, 3
+GAMMA, CHOICES, VOCABULARY, COST_LIMIT = 0.6, 3, 7, 1.0
 # A discrete action stands for one of these amounts, and a continuous one lies in [-1, 1].
 AMOUNTS = (-0.5, 0.0, 0.5)
 
@@ -18,7 +18,8 @@ AMOUNTS = (-0.5, 0.0, 0.5)
 class State(NamedTuple):
     """It pays ``reward``, less ``2 * (action - best)^2`` if ``best`` is given, and moves to one of ``then``, or ends.
 
-    A state that is ``masked`` looks like the one before it, and forbids that one's best action.
+    A state that is ``masked`` looks like the one before it, and forbids that one's best action. A step costs
+    ``1 + action``, and ``allowed`` is the best action whose cost is within the limit.
     """
 
     reward: float = 0.0
@@ -27,6 +28,7 @@ class State(NamedTuple):
     masked: bool = False
     checked: bool = True
     starts: bool = True
+    allowed: float | None = None
 
 
 class Task(NamedTuple):
@@ -66,6 +68,18 @@ TASKS = {
     ),
 }
 SIZE = sum(len(task.states) for task in TASKS.values())
+# Each is learned alone, so it needs no observation of its own.
+CONSTRAINED = {
+    "binding limit": Task(
+        [State(0.5, best=0.5, checked=False, allowed=0.0)],
+        "a multiplier that moves the wrong way or not at all, or a cost with the wrong sign.",
+    ),
+    "slack limit": Task(
+        [State(0.5, best=-0.5, checked=False, allowed=-0.5)],
+        "a multiplier that can become negative, or that never falls.",
+    ),
+}
+TASKS |= CONSTRAINED
 
 
 @dataclass(frozen=True)
@@ -76,11 +90,15 @@ class Problem:
         discrete: Whether ``"action"`` is an index, or a number in [-1, 1] of shape ``[1]``.
         observation_size: The length of an observation.
         gamma: The discount to give the loss.
+        cost_limit: The highest mean of ``("next", "cost")`` to allow, for a constrained loss.
+        vocabulary_size: The number of tokens, for a language model.
     """
 
     discrete: bool
     observation_size: int = SIZE
     gamma: float = GAMMA
+    cost_limit: float = COST_LIMIT
+    vocabulary_size: int = VOCABULARY
 
     @property
     def action_size(self) -> int:
@@ -146,6 +164,7 @@ class World:
             terminated, truncated = self.ends[state], self.limited[state] & (torch.rand(envs) < 0.5)
             fresh, reward = terminated | truncated, self.reward(state, self.amount(row["action"]))
             entries = {"reward": reward, "terminated": terminated, "truncated": truncated, "done": fresh}
+            entries["cost"] = 1 + self.amount(row["action"])
             after = self.observe(following).update({name: x[:, None] for name, x in entries.items()})
             rows.append(row.update({"next": after.set("is_init", torch.zeros_like(fresh[:, None]))}))
             state = torch.where(fresh, self.starts[torch.randint(len(self.starts), (envs,))], following)

@@ -1,7 +1,7 @@
 """Which parameters each objective is connected to."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -11,9 +11,9 @@ from rlloss.core.compose import Compose
 from rlloss.core.loss import Loss
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.substitution import CUT_EDGES
+from rlloss.testing.adapters import ANY, BorrowedLoss, FunctionLoss, Group, members_of
 from rlloss.testing.probe import Probe, differentiate, failure, isolated, named_parameters
-
-Group: TypeAlias = "nn.Module | Tensor | TensorDictBase | Iterable[Group]"
+from rlloss.testing.report import need
 
 
 class GradientMap(dict[str, set[str]]):
@@ -48,15 +48,7 @@ def leaves_of(x: Tensor) -> set[Tensor]:
 
 
 def tensors_of(group: Any) -> list[Tensor]:
-    if isinstance(group, Tensor):
-        return [group]
-    if isinstance(group, nn.Module):
-        return list(named_parameters(group).values())
-    if isinstance(group, TensorDictBase):
-        return [x for x in group.values(True, True) if isinstance(x, Tensor)]
-    if isinstance(group, str) or not isinstance(group, Iterable):
-        raise TypeError(f"Expected a module, a parameter or a list of them, not {group!r}.")
-    return [x for member in group for x in tensors_of(member)]
+    return [p for x in members_of(group) for p in ([x] if isinstance(x, Tensor) else named_parameters(x).values())]
 
 
 def copies_of(probe: Probe, group: Group) -> set[Tensor]:
@@ -65,10 +57,12 @@ def copies_of(probe: Probe, group: Group) -> set[Tensor]:
     copied = dict(nn.Module.named_parameters(probe.module, remove_duplicate=False))
     for name, parameter in nn.Module.named_parameters(probe.original, remove_duplicate=False):
         counterparts.setdefault(parameter, set()).add(copied[name])
+    if isinstance(probe.original, BorrowedLoss):
+        group = [probe.original.stand_in(x) for x in members_of(group)]
     return {twin for x in tensors_of(group) for twin in counterparts.get(x, (x,))}
 
 
-def gradient_map(loss: LossModule, batch: TensorDictBase, groups: Mapping[str, Group]) -> GradientMap:
+def gradient_map(loss: "LossModule | FunctionLoss", batch: TensorDictBase, groups: Mapping[str, Group]) -> GradientMap:
     """For each objective of any ``LossModule``, the names of the ``groups`` that its gradient reaches.
 
     An objective reaches a group if the autograd graph connects it to one of the group's parameters, even where the
@@ -106,10 +100,38 @@ def _from_stock_part(loss: Any, objective: str) -> bool:
     )
 
 
+def _check_given_routes(probe: Probe) -> None:
+    need(probe.trains, "pass trains= to say what each objective trains")
+    objectives, names = probe.objectives(probe.call()), {p: name for name, p in probe.parameters.items()}
+    trains = {name: [copies_of(probe, x) for x in group] for name, group in (probe.trains or {}).items()}
+    # A function's gradient may end in a network that no optimiser of this loss steps, where it does no harm.
+    is_function = isinstance(probe.module, BorrowedLoss)
+    stepped = {p for group in trains.values() for own in group for p in own} if is_function else set(names)
+    for objective, group in trains.items():
+        if objective != ANY and objective not in objectives:
+            raise ValueError(f"trains names {objective!r}, but the objectives are {list(objectives)}.")
+        reached = {p for name, x in objectives.items() if objective in (name, ANY) for p in leaves_of(x)}
+        subject = objective if objective != ANY else " + ".join(objectives)
+        for own in (own for own in group if own and reached.isdisjoint(own)):
+            missed = next((name for p, name in names.items() if p in own), "a network that trains names")
+            copied = "" if is_function else " TorchRL may train a copy: name that, as loss.qvalue_network_params."
+            raise failure(
+                f"{subject} never reaches {missed}.",
+                f"a detach, no_grad, .item() or sample() instead of rsample() on the way.{copied}",
+            )
+        leaks = (reached & stepped).difference(*group)
+        for name in (name for p, name in names.items() if p in leaks):
+            raise failure(
+                f"{subject} leaks gradient into {name}, which trains does not name for it.",
+                "a target, weight or temperature that is not detached, or a critic that is not frozen. Check "
+                "objectives that have a backward pass and an optimiser of their own one at a time.",
+            )
+
+
 def check_routes(probe: Probe) -> None:
     loss = probe.module
-    if not isinstance(loss, Loss):
-        return
+    if probe.trains is not None or not isinstance(loss, Loss):
+        return _check_given_routes(probe)
     declared, objectives = loss.trains(), probe.objectives(probe.call())
     names = {p: name for name, p in probe.parameters.items()}
     paths = {module: name for name, module in loss.named_modules()}

@@ -15,13 +15,11 @@ from rlloss.plumbing.constant_draws import ConstantDraws
 from rlloss.plumbing.entries import fetch, scratch
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, under_next
+from rlloss.testing.entries import Roles, time_dim
 from rlloss.testing.keys import keys_by_name, mask_keys
 from rlloss.testing.probe import Probe, Result, blaming, cloned, failure, mismatch, require_same
+from rlloss.testing.report import need
 from rlloss.testing.routes import check_finite
-
-
-def time_dim(batch: TensorDictBase) -> int:
-    return batch.names.index("time") if "time" in batch.names else batch.ndim - 1
 
 
 def _device(batch: TensorDictBase) -> torch.device:
@@ -65,8 +63,7 @@ def run_steadily(probe: Probe, batch: TensorDictBase) -> Result | None:
 
 def check_mask(probe: Probe) -> None:
     masks = mask_keys(probe.module)
-    if not masks or not probe.batch.ndim:
-        return
+    need(masks and probe.batch.ndim, "it reads no mask")
     zeros, spoilt = padded(probe.batch, masks, 0.0), padded(probe.batch, masks, math.nan)
     when = "With NaN instead of zeros in masked padding"
     cause = "a product with the mask (0 * NaN is NaN), or a batch read past ctx, which replaces masked rows."
@@ -87,8 +84,7 @@ def check_mask(probe: Probe) -> None:
 
 
 def flag_keys(probe: Probe, name: str) -> list[Key]:
-    keys = map(under_next, sorted(keys_by_name(probe.module)[name] or {name}, key=str))
-    return [key for key in keys if fetch(probe.batch, key) is not None]
+    return Roles(probe.module, probe.batch).after(name)
 
 
 def _with_ending(probe: Probe, step: int) -> TensorDictBase:
@@ -107,8 +103,7 @@ def reads_final_observation(module: nn.Module) -> bool:
 
 def check_terminal(probe: Probe, fill: float = math.nan) -> None:
     flags = flag_keys(probe, "terminated")
-    if not flags or not probe.batch.ndim:
-        return
+    need(flags and probe.batch.ndim, "the batch has no ('next', 'terminated')")
     clean = _with_ending(probe, -1)
     ended = as_flag(clean[flags[0]]).reshape(*clean.shape, -1).all(-1)
     named = keys_by_name(probe.module)
@@ -146,8 +141,6 @@ def _rows_counted(probe: Probe, batch: TensorDictBase, name: str) -> Any:
 
 def check_reduction(probe: Probe) -> None:
     loss, found = probe.module, {}
-    if not hasattr(loss, "reduction"):
-        return
     batch = probe.batch.exclude(*keys_by_name(loss)["priority_weight"])
     cause = "a term that reduces over the batch by itself, or a forward() that does not follow self.reduction."
     before = loss.reduction
@@ -178,8 +171,10 @@ def check_reduction(probe: Probe) -> None:
 def check_episodes(probe: Probe) -> None:
     rewards, batch = flag_keys(probe, "reward"), probe.batch
     runs_on = any(getattr(part, "episodic", True) is False for part in walk(probe.module))
-    if runs_on or not batch.ndim or batch.shape[dim := time_dim(batch)] < 2 or not flag_keys(probe, "terminated"):
-        return
+    need(not runs_on, "its returns run on across episodes")
+    need(batch.ndim and batch.shape[time_dim(batch)] > 1, "the batch has only one step")
+    need(flag_keys(probe, "terminated"), "the batch has no ('next', 'terminated')")
+    dim = time_dim(batch)
     step = (batch.shape[dim] - 1) // 2
     targets = []
     for bonus in (0, 100):
@@ -191,5 +186,5 @@ def check_episodes(probe: Probe) -> None:
     if problem := mismatch(targets[0], targets[1]):
         raise failure(
             f"A reward crosses the end of an episode: with other rewards in the next one, a target {problem}.",
-            "a recursion that is not cut where Estimator.cuts says.",
+            "a recursion that is not cut by done, or where Estimator.cuts says, or a flag from another row.",
         )

@@ -25,6 +25,7 @@ from rlloss.testing.probe import (
     named_parameters,
     require_same,
 )
+from rlloss.testing.report import need
 from rlloss.testing.watchers import DeviceError, Narrowings, OneDevice
 
 
@@ -84,8 +85,7 @@ def check_parameters(probe: Probe) -> None:
 
 def check_backward(probe: Probe) -> None:
     names = list(probe.objectives(probe.baseline.outputs))
-    if len(names) < 2:
-        return
+    need(len(names) > 1, "it has only one objective")
     passes = [differentiate(probe.objectives(probe.call())[name], probe.parameters) for name in names]
     separate = Result({}, {name: sum(found[name] for found in passes) for name in probe.parameters}, {})  # type: ignore[misc]
     cause = "a gradient hook or custom backward that is not linear, such as a clip, on something the objectives share."

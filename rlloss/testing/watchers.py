@@ -1,16 +1,78 @@
 """Modes that watch or steer the operations of one call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from rlloss._torch import under_transform
 
 
-def _tensors(*trees: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(trees) if isinstance(x, Tensor)]
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dictionaries. PyTorch's own search would double the time of a check."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    items = tree.values() if type(tree) is dict else tree if isinstance(tree, tuple | list) else ()
+    return [x for item in items for x in tensors_in(item)]
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return fn(tree)
+    if type(tree) is dict:
+        return {name: map_tensors(fn, x) for name, x in tree.items()}
+    return type(tree)(map_tensors(fn, x) for x in tree) if type(tree) in (tuple, list) else tree
+
+
+class Widened(TorchFunctionMode):
+    """Keeps code that was written for float32 in float64: its casts, its constants and the tensors that it makes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
+            return func(*args, **(kwargs or {}))
+        widen = lambda x: x.double() if x.dtype == torch.float32 else x  # noqa: E731
+        args, kwargs = map_tensors(widen, (args, kwargs or {}))
+        args = [torch.float64 if x is torch.float32 else x for x in args]
+        kwargs = {name: torch.float64 if x is torch.float32 else x for name, x in kwargs.items()}
+        out = (Tensor.double if func is Tensor.float else func)(*args, **kwargs)
+        return widen(out) if isinstance(out, Tensor) else out
+
+
+class HeldConstants(TorchFunctionMode):
+    """Keeps whatever joins the autograd graph without a gradient at the value that it had in a first call.
+
+    Args:
+        first: The mode that watched that call, or ``None`` to watch it.
+    """
+
+    def __init__(self, first: "HeldConstants | None" = None) -> None:
+        super().__init__()
+        self.constants: list[Tensor] = []
+        self.first = first
+
+    def _hold(self, x: Tensor) -> Tensor:
+        if x.requires_grad or not x.is_floating_point():
+            return x
+        self.constants.append(x.clone())
+        held = self.constants if self.first is None else self.first.constants
+        position = len(self.constants) - 1
+        return held[position].clone() if position < len(held) and held[position].shape == x.shape else x
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled() and not under_transform():
+            inputs = tensors_in((args, kwargs))
+            if len(inputs) > 1 and any(x.requires_grad for x in inputs):
+                name = getattr(func, "__name__", "")
+                kept = int(name == "__setitem__" or name.startswith("__i") or name.rstrip("_") + "_" == name)
+                if kept and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
+                    args[0].data.copy_(self._hold(args[0]))
+                rest, kwargs = map_tensors(self._hold, (args[kept:], kwargs or {}))
+                args = (*args[:kept], *rest)
+        return func(*args, **(kwargs or {}))
 
 
 class HeldQuantiles(TorchFunctionMode):
@@ -62,7 +124,7 @@ class OneDevice(TorchDispatchMode):
     """On the meta device, refuses what needs values, and what mixes in a tensor from another device."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, inputs = func.overloadpacket.__name__, _tensors(args, kwargs)
+        name, inputs = func.overloadpacket.__name__, tensors_in((args, kwargs))
         if any(x.is_meta for x in inputs):
             leaves_device = name == "_to_copy" and (kwargs or {}).get("device") not in (None, torch.device("meta"))
             if leaves_device or torch.Tag.data_dependent_output in func.tags:

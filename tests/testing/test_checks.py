@@ -73,12 +73,14 @@ def test_stock_objectives_match_finite_differences_for_their_own_parameters():
     check_gradients(ppo, make_batch(actor=actor), objective="loss_objective", parameters=actor)
 
 
-def test_check_loss_shows_what_a_stock_loss_does_with_nan():
-    with pytest.raises(AssertionError) as caught:
-        check_loss(stock_sac()[0], make_batch(12))
+def test_a_stock_loss_owes_the_laws_and_not_the_conventions():
+    loss, actor = stock_sac()
+    report = check_loss(loss, make_batch(12), trains={"loss_actor": [actor]})
 
-    assert "[terminal]" in str(caught.value)
-    assert "[mask] With NaN instead of zeros" in str(caught.value)
+    assert {"routes", "termination", "density", "multipliers"} <= set(report.held)
+    assert "conventions" in report.not_applied["mask"]
+    with pytest.raises(AssertionError, match="loss_qvalue never reaches"):
+        check_loss(loss, make_batch(12), trains={"loss_qvalue": [actor]}, only="routes")
 
 
 class HalvedActorGradient(SACLoss):

@@ -12,7 +12,6 @@ import rlloss
 from rlloss.functional import discounted_scan, stop_gradient
 from rlloss.modules import RunningMoments
 from rlloss.testing import check_estimator, check_loss
-from rlloss.testing.checks import ESTIMATOR_CHECKS, LOSS_CHECKS
 from tests.support import ACT, OBS, make_batch, mlp, value_net
 
 BUGS = []
@@ -372,7 +371,7 @@ def test_planted_bug_is_caught_and_named(kind, check, message):
     batch = make_batch() if is_loss else make_batch().exclude("value_target")
 
     with pytest.raises(AssertionError) as caught:
-        run(module, batch, skip=set(LOSS_CHECKS if is_loss else ESTIMATOR_CHECKS) - {check})
+        run(module, batch, only=check)
 
     assert f"[{check}]" in str(caught.value)
     assert re.search(message, str(caught.value)), str(caught.value)

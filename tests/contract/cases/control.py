@@ -148,6 +148,5 @@ CASES = {
 EXEMPT = {
     "qmix": {"missing_key_is_named": "Beside the next state, a missing next view is a BatchError that names it."},
     "xqc": {"micro_batches": "BatchNorm1d"},
-    "cost_limit": {"pessimism": "The cautious critic of a cost is the highest."},
     "encoded_pixels": {"missing_key_is_named": "Without the next frames, it asks for the rows' order instead."},
 }

@@ -13,10 +13,14 @@ from rlloss.plumbing.entries import fetch, map_leaves
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, under_next
 from rlloss.testing.edits import editing, shake, value_keys, writers
+from rlloss.testing.entries import Roles, differs, time_dim
+from rlloss.testing.experiment import Experiment, either, watching
 from rlloss.testing.keys import keys_by_name, mask_keys
-from rlloss.testing.probe import Probe, Result, cloned, differentiate, failure, require_same
+from rlloss.testing.probe import Probe, Result, cloned, difference, differentiate, failure, require_same
+from rlloss.testing.report import need
 from rlloss.testing.routes import tensors_of
-from rlloss.testing.rows import flag_keys, time_dim
+
+UNMASKED = "a max, argmax or softmax over all actions, or an actor that is not given the mask."
 
 
 def _varied(probe: Probe) -> TensorDictBase:
@@ -25,7 +29,9 @@ def _varied(probe: Probe) -> TensorDictBase:
     batch = torch.cat([batch] * 8) if batch.ndim else batch
     actions = keys_by_name(probe.module)["action"] | {"action"}
 
-    def vary(key: object, x: Tensor) -> Tensor:
+    def vary(key: Key, x: Tensor) -> Tensor:
+        if under_next(key)[-1] == "input_ids":
+            return torch.randint_like(x, max(int(x.max()), 1) + 1)
         if not x.is_floating_point() or key in actions:
             return x.nan_to_num() if x.is_floating_point() else x
         return x.nan_to_num().clamp(-3, 3) + torch.randn_like(x)
@@ -34,9 +40,11 @@ def _varied(probe: Probe) -> TensorDictBase:
 
 
 def check_slopes(probe: Probe) -> None:
-    if not isinstance(probe.module, Loss) or not probe.parameters or not probe.batch.numel():
-        return
-    flat = {name for name, trained in probe.module.trains().items() if tensors_of(trained)}
+    need(probe.parameters and probe.batch.numel(), "it has no parameters, or the batch no rows")
+    if isinstance(probe.module, Loss):
+        flat = {name for name, trained in probe.module.trains().items() if tensors_of(trained)}
+    else:
+        flat = {name for name, x in probe.objectives(probe.call()).items() if x.requires_grad}
     batch, nonzero = probe.batch, set()
     for size in (0.0, 0.01, 0.3, 1.0):
         if size:
@@ -61,18 +69,19 @@ def check_slopes(probe: Probe) -> None:
 
 
 def check_time_limit(probe: Probe) -> None:
-    named = keys_by_name(probe.module)
-    if not probe.batch.ndim or not probe.batch.numel() or not named["done"].isdisjoint(named["terminated"]):
-        return
-    if not flag_keys(probe, "terminated") or not all(getattr(part, "episodic", True) for part in walk(probe.module)):
-        return
+    need(probe.batch.ndim and probe.batch.numel(), "the batch has no rows")
+    roles = Roles(probe.module, probe.batch)
+    need(roles.has_time_limits, "the batch does not tell a time limit from a termination")
+    need(all(getattr(part, "episodic", True) for part in walk(probe.module)), "its returns run on across episodes")
     results, last = [], (*[slice(None)] * time_dim(probe.batch), -1)
     for limit in (False, True):
         batch = map_leaves(lambda _, x: x.nan_to_num() if x.is_floating_point() else x.clone(), probe.batch)
         for name, value in (("terminated", False), ("truncated", limit), ("done", limit)):
-            for key in flag_keys(probe, name):
+            for key in roles.after(name):
                 batch[key][last] = value
         results.append(probe.run(batch))
+    ended = probe.run(roles.ending(batch, True))
+    need(difference(results[0], ended) or difference(*results), "the end of an episode changes nothing")
     require_same(
         results[0],
         results[1],
@@ -88,7 +97,7 @@ def _forbidding(probe: Probe, masks: list[Key], count: int) -> TensorDictBase:
         batch[key] = torch.ones_like(batch[key]).index_fill(
             -1, torch.zeros(1, dtype=torch.long).to(batch[key].device), 0
         )
-    for key in keys_by_name(probe.module)["action"] or {"action"}:
+    for key in Roles(probe.module, probe.batch).names("action"):
         if (action := fetch(batch, key)) is not None and action.shape == batch[masks[0]].shape:
             batch[key] = torch.where(as_flag(action[..., :1]), action.roll(1, -1), action)
         elif action is not None:
@@ -96,12 +105,17 @@ def _forbidding(probe: Probe, masks: list[Key], count: int) -> TensorDictBase:
     return batch
 
 
-def check_action_mask(probe: Probe) -> None:
-    names = keys_by_name(probe.module)["action_mask"] or {"action_mask"}
-    masks = [key for name in names for key in (name, under_next(name)) if fetch(probe.batch, key) is not None]
+def _masks(probe: Probe) -> tuple[list[Key], int]:
+    roles = Roles(probe.module, probe.batch)
+    masks = [*roles.now("action_mask"), *roles.after("action_mask")]
+    need(masks and probe.batch[masks[0]].shape[-1] > 1, "the batch has no action_mask")
+    return masks, probe.batch[masks[0]].shape[-1]
+
+
+def _check_written_values(probe: Probe) -> None:
+    masks, count = _masks(probe)
     keys = value_keys(probe.module, ["action_value"]) | {"logits"}
-    if not masks or (count := probe.batch[masks[0]].shape[-1]) < 2:
-        return
+    need(writers(probe.module, keys), "it makes no choice among actions")
 
     def tempt(x: Tensor) -> Tensor:
         bonus = torch.zeros(x.shape[-2:], dtype=x.dtype, device=x.device)
@@ -119,14 +133,36 @@ def check_action_mask(probe: Probe) -> None:
         Result(expected.outputs, expected.gradients, {}),
         found,
         "With a higher value for an action that action_mask forbids",
-        "a max, argmax or softmax over all actions, or an actor that is not given the mask.",
+        UNMASKED,
     )
+
+
+def _check_choices(e: Experiment) -> None:
+    masks, count = _masks(e.probe)
+    need(not writers(e.probe.module, value_keys(e.probe.module, ["action_value"]) | {"logits"}), "")
+    batch = _forbidding(e.probe, masks, count)
+    trace = e.trace(batch)
+    choices = [
+        op
+        for op in trace.named("max", "amax", "argmax", "softmax", "log_softmax", "logsumexp")
+        if len(op.inputs) == 1
+        and op.inputs[0].data.shape[-1:] == (count,)
+        and op.dims() == [op.inputs[0].data.ndim - 1]
+        if any(x.op is not None and x.op.name == "linear" for x in op.out.ancestors())
+    ]
+    need(choices, "it makes no choice among actions")
+    for op in choices:
+        tempted = e.trace(batch, arguments={op.place: lambda x: x + 50.0 * (torch.arange(count).to(x) == 0)})
+        for name in (name for name, x in trace.objectives.items() if differs(x, tempted.objectives[name], 1e-6)):
+            raise failure(f"In {name}, an action that action_mask forbids counts at {op.line}.", UNMASKED)
+
+
+check_action_mask = either(_check_written_values, watching(_check_choices))
 
 
 def check_targets(probe: Probe) -> None:
     loss = probe.original
-    if not isinstance(loss, Loss):
-        return
+    need(isinstance(loss, Loss) and any(isinstance(x, Target) for x in walk(loss)), "it holds no rlloss.Target")
     trained = [module for modules in loss.trains().values() for module in modules]
     parameters = set(tensors_of(trained))
     for name, target in loss.named_modules():

@@ -1,0 +1,1 @@
+"""The laws: mathematics that holds for the losses and estimators of any library."""

@@ -1,0 +1,104 @@
+"""What holds for a likelihood ratio: it is clipped on the side where it could do harm, and never around 1."""
+
+import math
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlloss.functional.shapes import pad_right
+from rlloss.plumbing.entries import scratch
+from rlloss.testing.entries import alternating, differs
+from rlloss.testing.experiment import Experiment, watching
+from rlloss.testing.laws.estimators import LENGTH, MIDDLE, Trajectory, law
+from rlloss.testing.laws.likelihoods import incentives
+from rlloss.testing.laws.stored import Match, match
+from rlloss.testing.probe import failure
+from rlloss.testing.report import need
+
+SMALL, LARGE = (0.01, 0.02), (100.0, 200.0)
+WRONG_SIDE = "clamp(min=...) in place of clamp(max=...), or a maximum in place of a minimum."
+
+
+def _stored(e: Experiment) -> Match:
+    found = next((each for key in e.roles.now("sample_log_prob") if (each := match(e, key)) is not None), None)
+    need(found, "no stored log-probability is compared with a fresh one")
+    return found  # type: ignore[return-value]
+
+
+def _at(ratio: float, batch: TensorDictBase, stored: Match, rows: Tensor | None = None) -> TensorDictBase:
+    where = 1 if rows is None else pad_right(rows.to(stored.own.device), stored.own.ndim)
+    return scratch(batch, {stored.key: stored.own - math.log(ratio) * where})
+
+
+@law
+def check_estimator_ratios(t: Trajectory) -> None:
+    stored = _stored(t.experiment())
+
+    def influence(ratio: float) -> Tensor:
+        """Of each reward on each target, with this ratio in one row."""
+        batch = _at(ratio, t.batch, stored, torch.arange(LENGTH) == MIDDLE)
+        targets = torch.stack([t.outputs(t.paying(1.0, step, batch))["target"] for step in range(MIDDLE, LENGTH)])
+        return targets - t.outputs(batch)["target"]
+
+    large, small = (differs(influence(a), influence(b)) for a, b in (LARGE, SMALL))
+    if (large & ~small).any():
+        raise failure("A reward's weight in the target grows with a large ratio, and ignores a small one.", WRONG_SIDE)
+
+
+def _check_surrogate(e: Experiment, stored: Match) -> None:
+    given, gains = incentives(e), alternating(e.batch)
+    signs = 2.0 * gains - 1
+
+    def pull(ratio: float, signs: Tensor | float) -> Tensor:
+        """The gradient for the log of each ratio."""
+        trace = e.trace(_at(ratio, given.of(signs), stored))
+        op = stored.meeting.op(trace)
+        is_numerator = (stored.meeting.side == 1) != (op.name == "rsub")
+        gradient = trace.gradient(op.out) * (op.out.data if op.name == "div" else 1)
+        return (gradient if is_numerator else -gradient)[stored.counts]
+
+    def surplus(ratio: float) -> Tensor:
+        """Without what a penalty on the ratio adds, where the advantages can be taken away."""
+        return pull(ratio, signs) - (pull(ratio, 0.0) if e.roles.advantages else 0.0)
+
+    op = stored.meeting.op(e.base)
+    term, near = e.base.term_of(op.out), surplus(1.0)
+    gaining = (
+        pad_right(gains.to(near.device), stored.own.ndim).expand_as(stored.own).flatten()[stored.places][stored.counts]
+    )
+    contrast = (pull(1.0, signs) - pull(1.0, -signs)) * (2.0 * gaining - 1)
+    if (contrast > 1e-9).any() and not (contrast < -1e-9).any():
+        raise failure(
+            f"{term} makes an action less likely, the higher its advantage.",
+            f"a flipped sign, or a ratio upside down at {op.line}: the stored log-probability is subtracted.",
+        )
+    small, middle, large = (x.abs() > 1e-12 for x in (surplus(SMALL[0]), near, surplus(LARGE[0])))
+    if torch.where(gaining, large & ~small, small & ~large).any():
+        raise failure(f"{term} goes on paying for a ratio that has moved the way that the advantage asks.", WRONG_SIDE)
+    if ((small | large) & ~middle).any():
+        raise failure(
+            f"{term} is flat at a ratio of 1, so the policy that collected the batch learns nothing from it.",
+            "1 - epsilon and 1 + epsilon swapped, or a log-ratio that is clipped as if it were the ratio.",
+        )
+    if (gaining & middle).any() and not (gaining & small).any():
+        # A method may leave such rows out, which costs their whole advantage.
+        unchanged, fallen = (sum(e.run(_at(x, given.of(signs), stored, gains)).values()) for x in (1.0, SMALL[0]))
+        if fallen - unchanged < 0.6 * -near[gaining].sum():
+            raise failure(
+                f"{term} does not pull back a good action that has become far less likely.",
+                "the clipped surrogate alone, without the minimum with the unclipped one.",
+            )
+
+
+@watching
+def check_loss_ratios(e: Experiment) -> None:
+    stored = _stored(e)
+    if stored.meeting.op(e.base).out.edge is not None and (e.roles.advantages or e.roles.rewards):
+        _check_surrogate(e, stored)
+    calls = [e.run(_at(ratio, e.batch, stored)) for ratio in (*SMALL, *LARGE)]
+    if stored.meeting.op(e.base).out.edge is None:
+        for name in calls[0]:
+            a, b, c, d = (x[name] for x in calls)
+            if differs(c, d) and not differs(a, b):
+                raise failure(f"{name} grows with a large likelihood ratio, and ignores a small one.", WRONG_SIDE)
