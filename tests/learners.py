@@ -20,6 +20,7 @@ from torchrl.modules import (
 )
 
 import rlloss
+from rlloss import language
 from rlloss.modules import (
     RSSM,
     CategoricalActor,
@@ -381,6 +382,51 @@ def tdmpc2(problem):
     return Learner(loss, value=value, policy=lambda rows: rows.set("action", prior(model.encode(rows))["mean"]))
 
 
+class Bigram(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(size, 16), nn.Linear(16, size)
+        nn.init.zeros_(self.head.weight)
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, ids, attention_mask=None):
+        return self.head(self.embedding(ids))
+
+
+def writer(problem, kind, *, sampled=True, reference=False, **options):
+    model = Bigram(problem.vocabulary_size)
+    policy = language.TokenPolicy(model)
+    loss = kind(policy, *[policy.reference()] * reference, **options)
+    return Learner(loss, policy=model, on_policy=sampled)
+
+
+def preferring(problem, kind):
+    return writer(problem, partial(language.DPOLoss, kind=kind), sampled=False, reference=True)
+
+
+class Effort(rlloss.Loss):
+    """The problems' cost, as a known function of a fresh action."""
+
+    def __init__(self, actor):
+        super().__init__()
+        self.actor = actor
+
+    def terms(self, ctx):
+        return {"loss_cost": 1 + ctx.sample(self.actor)[0]}
+
+    def trains(self):
+        return {"loss_cost": [self.actor]}
+
+
+def constrained(problem):
+    actor = actor_of(problem)
+    sac = rlloss.SACLoss(actor, critics_of(problem), target_entropy=-1, alpha=fixed(0.02))
+    limit = rlloss.Constrained(Effort(actor), problem.cost_limit)
+    return Learner(rlloss.Compose({"sac": sac, "limit": limit}), policy=actor, constrained=True)
+
+
 class Entry(NamedTuple):
     build: object
     actions: str
@@ -407,6 +453,14 @@ LEARNERS = {
     "fql": Entry(fql, "continuous"),
     # The states after the noisy transition never start an unroll, and a predicted state cannot tell them apart.
     "tdmpc2": Entry(tdmpc2, "continuous", {"skip": "noisy transition"}),
+    "constrained": Entry(constrained, "continuous", {"updates": 480}),  # Its multiplier must fall from 1.
+    "grpo": Entry(partial(writer, kind=language.GRPOLoss, reference=True, beta=0.01), "tokens"),
+    "gspo": Entry(partial(writer, kind=language.GSPOLoss, clip=0.2), "tokens"),
+    "cispo": Entry(partial(writer, kind=language.CISPOLoss), "tokens"),
+    "sft": Entry(partial(writer, kind=language.SFTLoss, sampled=False), "tokens"),
+    # Not IPO, which stops at a finite margin on purpose.
+    "dpo": Entry(partial(preferring, kind="sigmoid"), "tokens"),
+    "dpo_hinge": Entry(partial(preferring, kind="hinge"), "tokens"),
     "td3": Entry(partial(deterministic, rlloss.TD3Loss), "continuous"),
     "td3_bc": Entry(partial(deterministic, rlloss.TD3BCLoss), "continuous"),
     "iql": Entry(iql, "continuous"),

@@ -1,6 +1,6 @@
 """How many mechanical mistakes in the built-in terms and estimators does the test kit catch by itself?
 
-    python -m tests.mutants
+    python -m tests.mutants [MODULE ...]
 
 Each mutant changes one place. The kit's checks then run on the contract's cases that reach that line, and
 ``check_learning`` on the learners that do. A mutant that changes no objective, target or gradient in any of them, or
@@ -15,26 +15,31 @@ import sys
 import types
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 
-import rlloss
 from rlloss.batch import episodes
-from rlloss.testing import Problem, check_estimator, check_learning, check_loss
+from rlloss.batch.chaining import trusting_order
+from rlloss.testing import Problem, check_learning
 from rlloss.testing.catalog import ESTIMATOR_CHECKS, LOSS_CHECKS
-from rlloss.testing.probe import Probe, Result, difference
+from rlloss.testing.probe import Probe, Result, difference, isolated
 from rlloss.testing.problems import TASKS, World
+from rlloss.testing.report import NotApplicable
+from rlloss.testing.token_problems import token_batch
 from tests.contract.registry import all_cases, build, exemptions
 from tests.learners import LEARNERS
 
-TARGET, MOST_CASES, MOST_LEARNERS = 0.9, 4, 4
+TARGET, MOST_CASES, MOST_LEARNERS = 0.95, 3, 3
 OPPOSITES = {"amin": "amax", "amax": "amin", "argmax": "argmin", "min": "max", "max": "min", "minimum": "maximum"}
 OPPOSITES |= {"maximum": "minimum", "clamp_min": "clamp_max"}
 # Checks of plumbing, which these mutations cannot break, and which take most of the time.
 SLOW = {"copies", "device", "renaming", "keys", "float64", "reduction", "batch", "parameters", "backward", "metrics"}
+SLOW |= {"micro_batches"}
+OTHER_TERMS = [f"language.{x}" for x in ("surrogates", "divergences", "preferences", "supervised", "value")]
+OTHER_TERMS += [f"algorithms.{x}" for x in ("mpo", "qmix", "fql", "tdmpc2.terms", "pqn")]
 
 
 def mutations(node):
@@ -98,8 +103,9 @@ def mutated(module, node, replacement):
 def from_learner(name):
     builder, actions, _ = LEARNERS[name]
     torch.manual_seed(0)
-    learner, world = builder(Problem(actions == "discrete")), World(list(TASKS)[:7], actions == "discrete")
-    batch = world.rollout(16, 4, world.act_randomly)
+    learner, world = builder(Problem(actions != "continuous")), World(list(TASKS)[:7], actions == "discrete")
+    with torch.no_grad():
+        batch = token_batch(learner) if actions == "tokens" else world.rollout(16, 4, world.act_randomly)
     if learner.prepare is not None:
         learner.prepare(batch)
     return learner.loss, batch
@@ -131,11 +137,13 @@ def catches(name):
         if name in LEARNERS:
             check_learning(LEARNERS[name].build, LEARNERS[name].actions, **LEARNERS[name].options)
         else:
-            module, batch = build(name)
-            check, known = (
-                (check_loss, LOSS_CHECKS) if isinstance(module, rlloss.Loss) else (check_estimator, ESTIMATOR_CHECKS)
-            )
-            check(module, batch, skip=(exemptions(name).keys() | SLOW) & known.keys())
+            probe = Probe(*build(name))
+            # Not through check_loss, which would go on after the first failure, and then shrink the batch.
+            with isolated(), trusting_order():
+                for law, check in (ESTIMATOR_CHECKS if probe.is_estimator else LOSS_CHECKS).items():
+                    with suppress(NotApplicable):
+                        if law not in SLOW and law not in exemptions(name):
+                            check(probe)
     except AssertionError:
         return True
     return False
@@ -165,6 +173,8 @@ def main():
     modules = [
         importlib.import_module(x.name) for p in packages for x in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")
     ]
+    modules += [importlib.import_module(f"rlloss.{name}") for name in OTHER_TERMS]
+    modules = [x for x in modules if not sys.argv[1:] or x.__name__.removeprefix("rlloss.") in sys.argv[1:]]
     makers = {case: partial(build, case) for case in all_cases() if not case.startswith("real_networks")}
     makers |= {name: partial(from_learner, name) for name in LEARNERS}
     files = {module.__file__ for module in modules}
@@ -181,6 +191,7 @@ def main():
                     counts[result := verdict(subjects, reaching)] += 1
                 if result == "survived":
                     print(f"{module.__name__}:{node.lineno} survived ({kind}): {replacement}", flush=True)
+        print(f"After {module.__name__}: {dict(counts)}", flush=True)
     share = counts["caught"] / (counts["caught"] + counts["survived"])
     print(f"{dict(counts)}\nThe kit catches {share:.0%}; the target is {TARGET:.0%}.")
     return share < TARGET

@@ -32,7 +32,7 @@ def _sequences(ids: Tensor) -> TensorDict:
     return TensorDict(input_ids=ids * real, attention_mask=real, completion_mask=completion, batch_size=[len(ids)])
 
 
-def _batch(learner: Learner) -> TensorDict:
+def token_batch(learner: Learner) -> TensorDict:
     group = torch.arange(GROUPS).repeat_interleave(SIZE)
     right = ANSWERS[group % len(ANSWERS)]
     ids = right[:, :1] if learner.on_policy else right
@@ -52,7 +52,7 @@ def _batch(learner: Learner) -> TensorDict:
 
 def token_errors(learner: Learner, updates: int, lr: float) -> dict[str, str]:
     """Train, and say what is wrong in each task that has something wrong."""
-    learner.train(lambda _: _batch(learner), updates, lr)
+    learner.train(lambda _: token_batch(learner), updates, lr)
     with torch.no_grad():
         log_probs = _log_probs(learner.policy, ANSWERS)[:, :-1].gather(-1, ANSWERS[:, 1:, None])
     found = zip(TOKEN_TASKS, log_probs.exp().amin((0, 2)).tolist(), strict=True)

@@ -14,7 +14,7 @@ from torchrl.modules import QValueActor
 from rlloss import language
 from rlloss.testing import Learner, as_loss, check_learning, check_loss, completions, preferences
 from tests.language.support import VOCABULARY, Causal
-from tests.learners import net
+from tests.learners import Bigram, net
 
 quickly = settings(max_examples=3, deadline=None, derandomize=True, database=None, phases=["generate"])
 
@@ -81,36 +81,6 @@ def test_a_constraint_is_held_where_it_binds_and_let_go_where_it_does_not():
 def test_a_wrong_multiplier_fails_a_problem(bug, name):
     with pytest.raises(AssertionError, match=name):
         check_learning(lambda problem: lagrangian(problem, bug), "continuous")
-
-
-class Bigram(nn.Module):
-    def __init__(self, size):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(size, 16), nn.Linear(16, size)
-        nn.init.zeros_(self.head.weight)
-
-    def get_output_embeddings(self):
-        return self.head
-
-    def forward(self, ids, attention_mask=None):
-        return self.head(self.embedding(ids))
-
-
-OURS = {
-    "grpo": lambda policy: (language.GRPOLoss(policy), True),
-    "dpo": lambda policy: (language.DPOLoss(policy, policy.reference()), False),
-    "sft": lambda policy: (language.SFTLoss(policy), False),
-}
-
-
-@pytest.mark.parametrize("name", OURS)
-def test_our_losses_for_tokens_learn(name):
-    def build(problem):
-        model = Bigram(problem.vocabulary_size)
-        loss, on_policy = OURS[name](language.TokenPolicy(model))
-        return Learner(loss, policy=model, on_policy=on_policy)
-
-    assert len(check_learning(build, "tokens").held) == 3
 
 
 @pytest.mark.parametrize(("bug", "name"), [("no shift", "first token"), ("pad mask", "stop token")])

@@ -22,6 +22,7 @@ from rlloss.testing.laws.stored import match
 from rlloss.testing.laws.targets import Targets
 from rlloss.testing.probe import Probe, cloned, failure, mismatch
 from rlloss.testing.report import NotApplicable, need
+from rlloss.testing.routes import leaves_of
 from rlloss.testing.trace import VIEWS, Edits, Op
 
 OPTIMISM = "max in place of min, or the reverse for a cost. What is optimistic on purpose skips this law."
@@ -65,8 +66,10 @@ def _check_ensembles(probe: Probe) -> None:
         results.append(
             {name: x.nan_to_num() for name, x in found.items() if is_objective(name) or name.endswith("target")}
         )
+    # A multiplier gains from what the networks' objectives lose.
+    duals = [name for name, x in probe.objectives(probe.call()).items() if all(p.ndim < 2 for p in leaves_of(x))]
     applies = False
-    for name in results[0]:
+    for name in (name for name in results[0] if name not in duals):
         low, zero, high, *mixed = (each[name] for each in results)
         if not mismatch(low, high) or not (mismatch(mixed[0], high) or mismatch(mixed[1], low)):
             continue  # One critic alone decides.
