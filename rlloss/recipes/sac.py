@@ -8,24 +8,14 @@ from torch import nn
 
 import rlloss
 from rlloss.modules import TanhGaussianActor
-from rlloss.training import (
-    TRANSITION,
-    OffPolicyConfig,
-    Run,
-    Spaces,
-    default_entropy,
-    draw_batches,
-    due_updates,
-    make_buffer,
-    make_critics,
-    mlp,
-)
+from rlloss.recipes.parts.pixels import Observing, PixelConfig
+from rlloss.training import Run, Spaces, default_entropy, due_updates, mlp
 
 __all__ = ["Config", "train"]
 
 
 @dataclass(kw_only=True)
-class Config(OffPolicyConfig):
+class Config(PixelConfig):
     alpha: float = 1.0
     """Where the learned temperature starts."""
     target_entropy: float | None = None
@@ -44,32 +34,57 @@ class Config(OffPolicyConfig):
             "gamma": 0.98,
             "tau": 0.02,
         },
+        "pendulum-pixels": {
+            "pixels": True,
+            "image_size": 32,
+            "gray": True,
+            "shift": 1,
+            "action_repeat": 2,
+            "frames": 12_000,
+            "envs": 4,
+            "steps": 10,
+            "updates_per_frame": 0.5,
+            "hidden": (128, 128),
+            "batch_size": 64,
+            "gamma": 0.96,
+            "tau": 0.03,
+        },
         "mujoco": {"warmup_frames": 5000, "alpha": 0.2},
     }
 
 
+def make_actor(config: Config, spaces: Spaces, observing: Observing) -> nn.Module:
+    network = mlp(observing.size, config.hidden, 2 * spaces.action_size)
+    return TanhGaussianActor(network, spaces.action_spec, in_keys=[observing.key])
+
+
 def make_policy(config: Config, spaces: Spaces) -> nn.Module:
-    return TanhGaussianActor(mlp(spaces.observation_size, config.hidden, 2 * spaces.action_size), spaces.action_spec)
+    observing = Observing(config, spaces)
+    return observing.policy(make_actor(config, spaces, observing))
 
 
 def train(config: Config) -> dict[str, Any]:
     """Train, and return what the run writes to ``summary.json``."""
     with Run("sac", config) as run:
-        env = run.make_env(config.envs, continuous=True)
-        actor, critics = make_policy(config, run.spaces).to(run.device), make_critics(run, config)
+        env = run.make_env(config.envs, continuous=True, pixels=config.form)
+        observing = Observing(config, run.spaces)
+        actor = make_actor(config, run.spaces, observing)
+        policy, critics = observing.policy(actor).to(run.device), observing.critics(run)
         entropy = default_entropy(run.spaces) if config.target_entropy is None else config.target_entropy
-        loss = rlloss.SACLoss(actor, critics, target_entropy=entropy, gamma=config.gamma, alpha=config.alpha)
-        parts = {"critics": "qvalue", "actor": "actor", "alpha": "alpha"}
-        optimizer = run.adam({name: loss[part].trained_parameters() for name, part in parts.items()}, config.lr)
-        buffer = make_buffer(run, config)
+        sac = rlloss.SACLoss(actor, critics, target_entropy=entropy, gamma=config.gamma, alpha=config.alpha)
+        loss = observing.loss(sac)
+        groups = {name: loss[name].trained_parameters() for name in ("actor", "alpha")}
+        optimizer = run.adam({"critics": observing.trained_with(critics), **groups}, config.lr)
+        buffer = observing.buffer(run)
         run.track(loss=loss, optimizer=optimizer, buffer=buffer)
+        run.watch(policy)
         update = run.update(loss, optimizer, tau=config.tau, max_grad_norm=math.inf)
 
-        for rollout in run.collect(env, actor, config.steps, random_frames=config.warmup_frames):
-            buffer.extend(rollout.select(*TRANSITION).reshape(-1))
+        for rollout in run.collect(env, policy, config.steps, random_frames=config.warmup_frames):
+            observing.store(buffer, rollout)
             updates = due_updates(run, config)
-            for batch in draw_batches(buffer, len(updates)):
+            for batch in observing.batches(buffer, len(updates)):
                 update(batch)
             if updates and run.logging:
                 run.record(loss.diagnostics(batch))
-        return run.finish(actor)
+        return run.finish(policy)

@@ -18,6 +18,7 @@ COMPARABLE = [
     *((recipe, STEADY.get(recipe, "")) for recipe in RECIPES if recipe != "grpo"),  # It refuses --compile.
     ("dreamer-v3", "--optimizer laprop --warmup 2 --pixels --image-size 8"),
     ("dreamer-v3", "--version 2025"),
+    ("sac", "--pixels --image-size 8 --gray --features 4 --shift 1"),
 ]
 # K-FAC reads each layer through hooks, and IMPALA's workers lag by chance.
 VARIANTS = [(*each, False) for each in COMPARABLE if each[0] not in ("acktr", "impala")]

@@ -1,16 +1,18 @@
-"""What the recipes for XQC, MPO and TD-MPC2 do beyond what all recipes share."""
+"""What the recipes for XQC, MPO and TD-MPC2, and SAC and TD3 on pixels, do beyond what all recipes share."""
 
 import pytest
 import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlloss.cli import main
 from rlloss.recipes import export_run, load_policy
-from rlloss.training.files import read_json
+from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import act, has_trained, tiny_run
 
 SHORT = ["--env-kwargs", '{"max_episode_steps": 8}']
+PIXELS = "--pixels --image-size 8 --stacked-frames 2 --features 4 --shift 1"
 
 
 def test_xqc_ends_with_weights_of_unit_length(tmp_path):
@@ -42,8 +44,37 @@ def test_td_mpc2_exports_its_prior(plans, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("recipe", "flags"),
-    [("xqc", "--batch-size 1"), ("mpo", "--samples 1"), ("td-mpc2", "--latent-size 12"), ("td-mpc2", "--horizon 21")],
+    [
+        ("xqc", "--batch-size 1"),
+        ("mpo", "--samples 1"),
+        ("td-mpc2", "--latent-size 12"),
+        ("td-mpc2", "--horizon 21"),
+        ("td3", "--shift 64 --pixels"),
+    ],
 )
 def test_settings_that_cannot_work_are_refused(recipe, flags, tmp_path, capsys):
     assert main([*tiny_run(recipe, tmp_path), *flags.split()]) == 1
     assert flags.split()[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["sac", pytest.param("td3", marks=pytest.mark.slow)])
+def test_pixels_are_stored_as_bytes_and_train_the_encoder_across_a_resume(recipe, tmp_path):
+    assert main([*tiny_run(recipe, tmp_path), *SHORT, *PIXELS.split(), "--frames", "40"]) == 0
+    before = read_tensors(tmp_path / "policy.pt")["weights"]
+    assert main(["train", recipe, "--resume", "--out", str(tmp_path), "--frames", "60"]) == 0
+    after = read_tensors(tmp_path / "policy.pt")["weights"]
+    convolutions = [name for name, x in after.items() if x.ndim == 4]
+    assert convolutions
+    assert not any(torch.equal(before[name], after[name]) for name in convolutions)
+    frames = read_tensors(tmp_path / "checkpoint.pt")["ranks"][0]["buffer"]["rows"]["pixels"]
+    assert (frames.dtype, frames.shape[-3:], frames.shape[:-3].numel()) == (torch.uint8, (6, 8, 8), 60)
+
+
+@pytest.mark.slow
+def test_a_policy_on_pixels_is_exported_with_its_encoder(tmp_path):
+    assert main([*tiny_run("sac", tmp_path), *SHORT, *PIXELS.split()]) == 0
+    assert export_run(tmp_path, tmp_path / "policy.pt2") == ["pixels"]
+    pixels = torch.randint(256, (5, 6, 8, 8), dtype=torch.uint8)
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        expected = load_policy(tmp_path)(TensorDict(pixels=pixels, batch_size=[5]))["action"]
+    assert_close(torch.export.load(tmp_path / "policy.pt2").module()(pixels)[0], expected)

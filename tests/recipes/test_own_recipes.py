@@ -25,8 +25,8 @@ def copy_of_sac(folder):
     source = Path(sac.__file__).read_text()
     changes = {
         "2 * spaces.action_size)": "2 * spaces.action_size, nn.Tanh)",
-        "parts = {": "loss = rlloss.Compose({x: loss[x] for x in loss} | {'more': rlloss.EntropyLoss(actor)})\n"
-        "        parts = {",
+        "groups = {": "loss = rlloss.Compose({x: loss[x] for x in loss} | {'more': rlloss.EntropyLoss(actor)})\n"
+        "        groups = {",
     }
     for old, new in changes.items():
         assert old in source
