@@ -44,7 +44,8 @@ def read_trains(trains: Any) -> Trains:
 
 
 def _name_of(function: Any) -> str:
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return "the function" if name == "<lambda>" else name
 
 
 @dataclass(frozen=True)

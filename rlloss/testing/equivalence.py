@@ -57,11 +57,12 @@ def _unmatched(probe: Probe, own: dict[str, Tensor], other: Probe, theirs: dict[
         twins = [x for weights, x in candidates if weights.shape == p.squeeze().shape and weights.equal(p.squeeze())]
         return [mismatch(x, gradient.squeeze(), floor) for x in twins]
 
-    for name, p in probe.parameters.items():
+    # One without a gradient may be a target with the same weights. The call the other way round covers it.
+    for name, p in ((name, p) for name, p in probe.parameters.items() if own[name].any()):
         found = [problems(p, own[name])]
         if None not in found[0] and p.ndim and all(members := [*map(problems, p[:32], own[name][:32])]):
             found = members
-        if not found[0] and own[name].any():
+        if not found[0]:
             return f"{probe.name} trains {name}, and {other.name} has no parameter with the same weights"
         for each in (each for each in found if each and None not in each):
             return f"In {probe.name}, the gradient of {name} {each[0]}"
@@ -100,8 +101,6 @@ def check_equivalent(ours: Any, theirs: Any, batch: TensorDictBase, *, seed: int
                 own, other = _gradients(first, a), _gradients(second, b)
                 if problem := _unmatched(first, own, second, other) or _unmatched(second, other, first, own):
                     raise failure(f"{problem}.", "a detach in only one of them, or networks with other weights.")
-    return (
-        Report(["values"], {"gradients": "estimators train nothing"})
-        if first.is_estimator
-        else Report(["values", "gradients"])
-    )
+    if first.is_estimator:
+        return Report(["values"], {"gradients": "estimators train nothing"})
+    return Report(["values", "gradients"])

@@ -43,6 +43,19 @@ def test_a_port_of_a_function_may_share_its_network_or_hold_a_copy():
         check_equivalent(rlloss.ValueLoss(network, rlloss.OneStepBootstrap(network)), temporal_difference(value), batch)
 
 
+def test_a_target_that_is_an_equal_copy_is_not_taken_for_its_source():
+    value = value_net()
+    target = copy.deepcopy(value)
+
+    def loss(batch):
+        after = batch["next"]
+        goal = after["reward"] + 0.99 * ~after["terminated"] * target.module(after["observation"])
+        return (value.module(batch["observation"]) - goal.detach()).square().mean()
+
+    ours = rlloss.ValueLoss(value, rlloss.OneStepBootstrap(rlloss.Target(value)))
+    check_equivalent(ours, as_loss(loss, value), make_batch(8))
+
+
 def test_equal_values_with_other_gradients_fail():
     value = value_net()
     ours = rlloss.ValueLoss(value, rlloss.OneStepBootstrap(value))
