@@ -22,7 +22,8 @@ class _Diagonal(UncheckedDistribution):
     has_rsample = True
 
     def __init__(self, loc: Tensor, scale: Tensor) -> None:
-        if loc.shape != scale.shape:
+        # Comparing shapes of unequal length would tie an exported policy's batch size to the action's.
+        if loc.ndim != scale.ndim or loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
         # Scores are computed in float32 at least; samples go back to the networks in their own dtype.
         self.dtype = loc.dtype

@@ -12,6 +12,7 @@ from torch import nn
 
 from rlloss.recipes.catalog import RECIPES, recipe_module
 from rlloss.training.config import RunConfig, RunError
+from rlloss.training.envs.action_range import note_action_range
 from rlloss.training.envs.factory import EnvSettings, names_a_function
 from rlloss.training.envs.gym_batch import GymBatch
 from rlloss.training.envs.spaces import Pixels, Spaces
@@ -60,6 +61,7 @@ def load(run: str | Path, device: Any, recipe: Any) -> tuple[nn.Module, dict[str
         raise RunError(f"The weights in {path} do not fit the rebuilt policy. {ADVICE}") from error
     if "probe" in stored:
         _check_probe(policy.cpu().eval(), stored["probe"], path)
+    note_action_range(policy, Spaces(**stored["spaces"]))
     return policy.to(device).eval(), stored
 
 

@@ -183,13 +183,19 @@ LEARNED_WITH = ("frames", "set", "callbacks")
 
 
 def check_fields(kind: type[RunConfig]) -> None:
-    """Refuse a class that is no dataclass of its own: its settings would have no flags, and would not be stored."""
-    if "__dataclass_fields__" in vars(kind):
-        return
-    hints = typing.get_type_hints(kind)
-    for name in inspect.get_annotations(kind):
-        if ClassVar not in (hints[name], typing.get_origin(hints[name])):
-            raise RunError(f"The setting {name!r} would be lost. Put @dataclass(kw_only=True) above its Config.")
+    """Refuse settings that a dataclass passes over: they would have no flags, or would keep their base's default."""
+    hints, fields = typing.get_type_hints(kind), {field.name for field in dataclasses.fields(kind)}
+    for base in (base for base in kind.__mro__ if issubclass(base, RunConfig)):
+        annotated = inspect.get_annotations(base)
+        for name in annotated if "__dataclass_fields__" not in vars(base) else ():
+            if ClassVar not in (hints[name], typing.get_origin(hints[name])):
+                raise RunError(f"The setting {name!r} would be lost. Put @dataclass(kw_only=True) above its Config.")
+        for name in sorted(fields & vars(base).keys() - annotated.keys()):
+            if (value := vars(base)[name]) != kind.__dataclass_fields__[name].default:
+                raise RunError(
+                    f"{name} = {value!r} would have no effect. Give it a type, as in {name}: "
+                    f"{type(value).__name__} = {value!r}, in a Config with @dataclass(kw_only=True)."
+                )
 
 
 def flag(name: str) -> str:

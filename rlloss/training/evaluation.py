@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,15 @@ from torchrl.envs import ExplorationType
 from rlloss._extras import require
 from rlloss.plumbing.modes import exploring
 from rlloss.training.config import RunError
+from rlloss.training.envs.action_range import action_range
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import GymBatch
-from rlloss.training.envs.spaces import Pixels
+from rlloss.training.envs.spaces import Pixels, Spaces
 
 # An environment without a time limit would let a good policy run for ever. An Atari game ends there by convention.
 LONGEST_EPISODE, LONGEST_GAME = 10_000, 27_000
+#: The run whose ``with`` block is open.
+OPEN_RUN: ContextVar[Any] = ContextVar("open_run", default=None)
 
 
 @contextmanager
@@ -39,6 +44,20 @@ def _time_limit(env: Any, settings: EnvSettings) -> int:
     return next((x for x in limits if x and x > 0), LONGEST_GAME if settings.is_atari else 0)
 
 
+def _check_units(trained: Spaces | None, found: Spaces, env: str | EnvSettings) -> None:
+    if trained is not None and trained.units and trained.units != found.units:
+        raise RunError(
+            f"The network's actions between -1 and 1 stand for the bounds {trained.bounds}, and the environment has "
+            f"{found.bounds}. Score load_policy(folder), which acts in the environment's units."
+        )
+    of_run = getattr(OPEN_RUN.get(), "spaces", None)
+    if trained is None and isinstance(env, str) and found.low and of_run and of_run.units == found.bounds:
+        raise RunError(
+            f"The run's networks act between -1 and 1, {env} takes {found.bounds}, and nothing says which this policy "
+            "does. Use run.evaluate(policy, episodes) for the former, or pass EnvSettings(name) for the latter."
+        )
+
+
 def evaluate(
     policy: nn.Module,
     env: str | EnvSettings,
@@ -54,15 +73,20 @@ def evaluate(
 
     Each episode has a copy of the environment to itself: restarting early finishers would favour short episodes.
     ``video`` names an .mp4 or .gif file for the first one. With ``steps``, the return is that of at most so many.
+    A network that a run has trained on actions between -1 and 1 gets an environment that takes those.
     """
     if video is not None and Path(video).suffix not in (".mp4", ".gif"):
         raise RunError(f"The video's name must end in .mp4 or .gif, unlike {video}.")
     imageio = None if video is None else require("imageio.v2", "video")
-    batch = GymBatch(env, episodes, seed=seed, device=device, pixels=pixels, render=video is not None)
+    settings = env if isinstance(env, EnvSettings) else EnvSettings(env, pixels=pixels, raw=True)
+    if (trained := action_range(policy)) is not None:
+        settings = replace(settings, scale_actions=bool(trained.units))
+    batch = GymBatch(settings, episodes, seed=seed, device=device, render=video is not None)
     first, frames = batch.copies[0], list[Any]()
     limit = steps or _time_limit(first, batch.settings)
     returns, modes = np.zeros(episodes), {module: module.training for module in policy.modules()}
     try:
+        _check_units(trained, batch.spaces, env)
         with torch.no_grad(), exploring(ExplorationType.DETERMINISTIC), _seeded(seed, torch.device(device)):
             policy.eval()
             state = batch.reset()

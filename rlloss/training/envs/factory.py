@@ -69,6 +69,16 @@ def _unstacked(env: gymnasium.Env) -> gymnasium.Env:
     return wrappers.TransformObservation(env, join, spaces.Box(0, 255, shape, np.uint8))
 
 
+def _check_resolution(name: str, seen: Spaces) -> None:
+    """Saved policies and logs hold float32, which has to tell a few hundred actions apart."""
+    for low, high in zip(seen.low, seen.high, strict=True):
+        if 0 < high - low < 256 * float(np.finfo(np.float32).eps) * max(-low, high):
+            raise RunError(
+                f"{name} takes an action between {low} and {high}, which is too narrow for float32, so far from 0. "
+                "Shift it with gymnasium.wrappers.TransformAction, in a function."
+            )
+
+
 @dataclass(frozen=True)
 class EnvSettings:
     """All that is needed to make an environment again.
@@ -215,6 +225,8 @@ class EnvSettings:
         if isinstance(actions, spaces.Box):
             low, high = (tuple(x.astype(float).ravel().tolist()) for x in (actions.low, actions.high))
             seen = replace(seen, low=low, high=high, integer=actions.low.dtype.kind != "f")
+            if self.scale_actions and actions.dtype == np.float64:
+                _check_resolution(self.name, seen)
             return seen.scaled() if self.scale_actions else seen
         if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
             raise RunError(

@@ -74,6 +74,8 @@ class GymBatch(EnvBase):
         self._earned, self.ended = np.zeros(count), np.zeros(count, bool)
         self._no_flags = torch.zeros((4, count, 1), dtype=torch.bool, device=device).unbind()
         self._action_space: Any = self.copies[0].action_space
+        #: Whether any episode has begun.
+        self.has_started = False
         self._set_seed(seed)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -135,6 +137,7 @@ class GymBatch(EnvBase):
         return self._state(chosen, never, never)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
+        self.has_started = True
         chosen = None if tensordict is None else tensordict.get("_reset", None)
         return self._restart(np.ones_like(self.paused) if chosen is None else chosen.reshape(-1).numpy(force=True))
 

@@ -37,3 +37,23 @@ def check_spaces(spaces: Spaces, recipe: str, env: str, *, continuous: bool, ima
     if continuous and (spaces.discrete or not np.isfinite([spaces.low, spaces.high]).all()):
         kind = "discrete" if spaces.discrete else "unbounded"
         raise RunError(f"{recipe} needs bounded continuous actions, and {env} has {kind} ones. Try ppo.")
+
+
+def meaning(spaces: Spaces) -> dict[str, str]:
+    """What the networks' numbers stand for. Their shapes may stay the same when this changes."""
+    found = {
+        "action bounds": spaces.bounds,
+        "choices": spaces.factors or spaces.choices,
+        "first choices": spaces.start or 0,
+        "entries of the observation": [".".join(path) for path, *_ in spaces.entries],
+    }
+    return {name: str(x) for name, x in found.items()}
+
+
+def check_same_meaning(stored: dict[str, str], spaces: Spaces, env: str) -> None:
+    for name, now in meaning(spaces).items():
+        if stored.get(name, now) != now:
+            raise RunError(
+                f"{env} has changed since the run began: its {name} were {stored[name]}, and are {now}. Change it "
+                "back, or start another run."
+            )

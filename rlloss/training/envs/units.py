@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
@@ -9,6 +10,15 @@ from torch import Tensor, nn
 
 from rlloss.plumbing.devices import device_of
 from rlloss.training.envs.spaces import Spaces
+
+
+def _inside(low: tuple[float, ...], high: tuple[float, ...]) -> np.ndarray:
+    """The bounds in float32, rounded inwards: the nearest to 0.3 lies above it."""
+    exact = np.array([low, high])
+    with np.errstate(over="ignore"):
+        near = exact.astype(np.float32)
+    outside = np.stack([near[0] < exact[0], near[1] > exact[1]])
+    return np.where(outside, np.nextafter(near, near[::-1]), near)
 
 
 class ActionUnits(nn.Module):
@@ -23,7 +33,7 @@ class ActionUnits(nn.Module):
         super().__init__()
         self.spaces = spaces
         center, half_range = spaces.scale
-        for name, x in {"center": center, "half_range": half_range, "bounds": spaces.bounds}.items():
+        for name, x in {"center": center, "half_range": half_range, "bounds": _inside(*spaces.bounds)}.items():
             self.register_buffer(name, torch.tensor(x, dtype=torch.float32, device=device), persistent=False)
         start = (spaces.start or (0,)) if spaces.factors else sum(spaces.start)
         self.register_buffer("start", torch.tensor(start, device=device), persistent=False)

@@ -19,7 +19,6 @@ from rlloss.recipes.parts.offline.log_config import LogConfig, parse_columns
 from rlloss.recipes.parts.offline.networks import resting_action, window_of
 from rlloss.training.config import RunError
 from rlloss.training.envs.gym_batch import Spaces
-from rlloss.training.envs.units import ActionUnits
 from rlloss.training.functions import load_function
 from rlloss.training.run import Run
 
@@ -94,7 +93,7 @@ def read_data(run: Run, config: LogConfig) -> Data:
     rows = as_read.copy()
     if reward := load_function("reward", config.reward, run.spaces.unscaled(), run.device):
         relabel(rows, reward)
-    rows["action"] = ActionUnits(run.spaces).to_networks(rows["action"])
+    rows["action"] = run.scale_actions(rows["action"])
 
     def on_windows(function: Any) -> Any:
         return function and (lambda now, action, after: function(window.newest(now), action, window.newest(after)))
