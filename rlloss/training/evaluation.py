@@ -18,6 +18,7 @@ from rlloss.training.config import RunError
 from rlloss.training.envs.action_range import action_range
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import GymBatch
+from rlloss.training.envs.requirements import MOST_COPIES
 from rlloss.training.envs.spaces import Pixels, Spaces
 
 # An environment without a time limit would let a good policy run for ever. An Atari game ends there by convention.
@@ -75,6 +76,8 @@ def evaluate(
     ``video`` names an .mp4 or .gif file for the first one. With ``steps``, the return is that of at most so many.
     A network that a run has trained on actions between -1 and 1 gets an environment that takes those.
     """
+    if not 0 < episodes <= MOST_COPIES:
+        raise RunError(f"--episodes must be above 0 and at most {MOST_COPIES:,}, not {episodes}.")
     if video is not None and Path(video).suffix not in (".mp4", ".gif"):
         raise RunError(f"The video's name must end in .mp4 or .gif, unlike {video}.")
     imageio = None if video is None else require("imageio.v2", "video")

@@ -93,6 +93,12 @@ def test_a_full_disk_gets_one_line_and_spares_the_checkpoint(tmp_path, capsys):
     assert (tmp_path / "checkpoint.pt").read_bytes() == whole
 
 
+def test_too_many_episodes_are_refused_before_their_environments_are_made(tmp_path, capsys):
+    assert main(tiny_run("ppo", tmp_path)) == 0
+    assert main(["evaluate", str(tmp_path), "--episodes", "100000000"]) == 1
+    assert "at most 65,536" in capsys.readouterr().err
+
+
 def test_a_run_without_a_policy_yet_says_so(tmp_path, capsys):
     with Run("sac", sac.Config(out=tmp_path)) as run:
         run.checkpoint()
