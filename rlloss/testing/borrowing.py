@@ -60,13 +60,14 @@ def _watch(function: Callable[[TensorDictBase], Any], batch: TensorDictBase, nam
     return seen
 
 
-def _variables(function: Any) -> dict[int, str]:
-    """What the function calls the objects that it names, or that its object holds."""
-    found = dict(getattr(getattr(function, "__self__", None), "__dict__", {}))
+def variables(function: Any) -> dict[str, Any]:
+    """The objects that the function names, or that its object holds."""
+    owner = getattr(function, "__self__", function)
+    found = {**getattr(owner, "__dict__", {}), **getattr(owner, "_modules", {})}
     with suppress(TypeError, ValueError):
         names = inspect.getclosurevars(function)
         found |= {**names.globals, **names.nonlocals}
-    return {id(x): name for name, x in found.items()}
+    return found
 
 
 class _Originals:
@@ -100,7 +101,7 @@ class Borrowed(nn.Module):
         super().__init__()
         # What a call makes anew, such as an nn.MSELoss(), is not in both.
         first, second = _watch(function, batch, named), _watch(function, batch, named)
-        names = _variables(label)
+        names = {id(x): name for name, x in variables(label).items()}
         modules = [module for module in first.modules if module in second.modules]
         below = {child for module in modules for child in walk(module)[1:]}
         for module in (module for module in modules if module not in below):

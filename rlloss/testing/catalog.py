@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from rlloss.testing import differences, keys, routes, rows, splitting, state
+from rlloss.testing.experiment import either, watching
 from rlloss.testing.laws import (
     critics,
     estimators,
@@ -10,6 +11,8 @@ from rlloss.testing.laws import (
     likelihoods,
     mixing,
     multipliers,
+    next_values,
+    noise,
     objectives,
     ratios,
     samples,
@@ -35,9 +38,9 @@ LOSS_LAWS: Checks = {
     "order": mixing.check_order,
     "termination": targets.check_termination,
     "time_limit": objectives.check_time_limit,
-    "bootstrap": targets.check_bootstrap,
+    "bootstrap": either(targets.check_bootstrap, watching(next_values.check_next_values)),
     "episodes": targets.check_returns,
-    "targets": objectives.check_targets,
+    "targets": either(objectives.check_targets, watching(next_values.check_target_networks)),
     "value_target": critics.check_value_target,
     "pessimism": critics.check_pessimism,
     "improvement": likelihoods.check_improvement,
@@ -46,7 +49,7 @@ LOSS_LAWS: Checks = {
     "regularizers": likelihoods.check_regularizers,
     "multipliers": multipliers.check_multipliers,
     "density": samples.check_density,
-    "noise": samples.check_noise,
+    "noise": noise.check_noise,
     "bounds": critics.check_bounds,
     "action_mask": objectives.check_action_mask,
     "extremes": extremes.check_extremes,
@@ -67,7 +70,7 @@ ESTIMATOR_LAWS: Checks = {
     "cuts": estimators.check_cuts,
     "ratios": ratios.check_estimator_ratios,
     "pessimism": critics.check_estimator_pessimism,
-    "noise": samples.check_noise,
+    "noise": noise.check_noise,
     "bounds": critics.check_bounds,
     "action_mask": objectives.check_action_mask,
 }

@@ -9,10 +9,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType
 
+from rlloss.plumbing.entries import scratch
 from rlloss.plumbing.modes import exploring
+from rlloss.testing.edits import shake
 from rlloss.testing.learner import UPDATES_PER_BATCH, Learner
-from rlloss.testing.probe import isolated
-from rlloss.testing.problems import CONSTRAINED, TASKS, Problem, World
+from rlloss.testing.probe import Probe, difference, isolated
+from rlloss.testing.problems import CHOICES, CONSTRAINED, TASKS, Problem, World
 from rlloss.testing.report import Report
 from rlloss.testing.token_problems import TOKEN_TASKS, token_errors
 
@@ -76,6 +78,19 @@ def _errors(learner: Learner, world: World, played: list[Tensor]) -> dict[str, s
     return errors
 
 
+def _reads_masks(learner: Learner) -> bool:
+    world = World(["masked action"], discrete=True)
+    batch = world.rollout(ENVS, STEPS, world.act_randomly)
+    batch["action"] = torch.zeros_like(batch["action"])
+    if learner.prepare is not None:
+        learner.prepare(batch)
+    only_first = {key: batch[key] & (torch.arange(CHOICES) == 0) for key in ("action_mask", ("next", "action_mask"))}
+    with isolated():
+        probe = Probe(learner.loss, batch)
+        shake(probe, 0.3)
+        return difference(probe.run(), probe.run(scratch(batch, only_first))) is not None
+
+
 def _unmet(learner: Learner, name: str, discrete: bool) -> str | None:
     """Why a problem does not apply."""
     if (name in CONSTRAINED) != learner.constrained:
@@ -84,7 +99,9 @@ def _unmet(learner: Learner, name: str, discrete: bool) -> str | None:
         return "the best policy within a limit on discrete actions is a random one"
     if name == "masked action":  # A state value cannot tell two states apart that differ only in their mask.
         is_valued = discrete and "action_value" in getattr(learner.value, "out_keys", ())
-        return None if is_valued else "its value is no network that writes action_value"
+        if not is_valued:
+            return "its value is no network that writes action_value"
+        return None if _reads_masks(learner) else "the loss ignores action_mask"
     if learner.policy is None and name in ("bandit", "best next action", *CONSTRAINED):
         return "the learner has no policy"
     return "the learner has no value" if learner.value is None and name not in ("bandit", *CONSTRAINED) else None

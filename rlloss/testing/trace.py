@@ -18,6 +18,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from rlloss._torch import base_of, under_transform, version_of
+from rlloss.language import TokenPolicy
 from rlloss.testing.watchers import tensors_in
 
 #: Names an operation in every call: its file, line and name, and how often that came before.
@@ -31,14 +32,14 @@ VIEWS |= {"expand", "expand_as", "contiguous", "clone", "detach", "to", "double"
 VIEWS |= {"transpose", "permute", "movedim", "broadcast_tensors", "as_tensor", "split", "chunk", "unbind"}
 _LIBRARIES = tuple(str(Path(x).parent) + os.sep for x in (torch.__file__, tensordict.__file__, __file__))
 _QUERIES = {"dim", "size", "numel", "set", "is_floating_point", "hash", "len"}
-_METHODS = ("log_prob", "entropy", "rsample", "sample", "kl_divergence")
+_METHODS = ("log_prob", "log_probs", "entropy", "rsample", "sample", "kl_divergence")
 _ALIASES = {"truediv": "div", "true_divide": "div", "rtruediv": "rdiv", "subtract": "sub", "multiply": "mul"}
 _ALIASES |= {"iadd": "add", "isub": "sub", "imul": "mul", "radd": "add", "rmul": "mul", "clip": "clamp"}
 _ALIASES |= {"concat": "cat", "concatenate": "cat", "take_along_dim": "gather", "negative": "neg"}
 
 
 class Method(NamedTuple):
-    """A call of a distribution's method."""
+    """A call of a method of a distribution, or of a language model's policy."""
 
     name: str
     distribution: Any
@@ -172,8 +173,9 @@ class Trace(TorchFunctionMode):
             is_library, is_method = _kind(frame.f_code)
             if line is None and not is_library:
                 line = frame.f_code.co_filename, frame.f_lineno
-            if is_method and isinstance(owner := frame.f_locals.get(frame.f_code.co_varnames[0]), Distribution):
-                method = Method(frame.f_code.co_name, owner, frame)
+            owner = frame.f_locals.get(next(iter(frame.f_code.co_varnames), "")) if is_method else None
+            if isinstance(owner, Distribution | TokenPolicy):
+                method = Method(frame.f_code.co_name.replace("log_probs", "log_prob"), owner, frame)
             frame = frame.f_back
         file, number = line or ("", 0)
         return file, number, method
@@ -219,12 +221,15 @@ class Trace(TorchFunctionMode):
         first, *others = self.objectives.values()
         return sum(others, first)
 
+    def reaches(self, value: Value, objective: str) -> bool:
+        """Whether ``value`` was seen to go into an objective, with or without a gradient."""
+        made = self._values.get(id(self.objectives[objective]))
+        return made is not None and any(x is value for x in made[1].ancestors())
+
     def term_of(self, value: Value) -> str:
         """The objective that ``value`` goes into, for a message."""
-        for name, objective in self.objectives.items():
-            made = self._values.get(id(objective))
-            if made is not None and any(x is value for x in made[1].ancestors()):
-                return name
+        for name in (name for name in self.objectives if self.reaches(value, name)):
+            return name
         return next((name for name, x in self.objectives.items() if self.gradient(value, x).any()), "The loss")
 
 

@@ -39,8 +39,10 @@ def dqn(bug):
             chooser = values(q, after["observation"])
             if bug != "no mask":
                 chooser = chooser.masked_fill(~after["action_mask"], -1e9)
-            following = values(target, after["observation"])
+            following = values(q if bug == "online" else target, after["observation"])
             following = following.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
+            if bug in ("argmax", "min"):
+                following = chooser.argmax(1) if bug == "argmax" else target(after["observation"]).amin(1)
             following = values(target, batch["observation"]).amax(1) if bug == "own state" else following
             ended = after["done" if bug == "done" else "terminated"].float().squeeze(1)
             going = {"inverted": ended, "no flag": 1.0}.get(bug, 1 - ended)
@@ -134,7 +136,9 @@ def cql(bug):
     def penalty(batch):
         x = batch["observation"]
         many = x.repeat(3, 1) if bug == "repeat" else x.repeat_interleave(3, 0)
-        q = critic(torch.cat([many, torch.empty(len(many), ACT).uniform_(-1, 1)], 1)).view(len(x), 3)
+        q = critic(torch.cat([many, torch.empty(len(many), ACT).uniform_(0 if bug == "positive" else -1, 1)], 1)).view(
+            len(x), 3
+        )
         soft = q.exp().sum(1).log() if bug == "by hand" else q.logsumexp(0 if bug == "dim" else 1)
         data = critic(torch.cat([x, batch["action"]], 1))
         return soft.mean() - (data.sum() if bug == "sum" else data.mean())
@@ -155,7 +159,10 @@ def ppo(bug):
         plain, clipped = -advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)
         surrogate = {"min": torch.min(plain, clipped), "clip only": clipped}.get(bug, torch.max(plain, clipped))
         value, old, target = critic(batch["observation"]), batch["state_value"], batch["value_target"]
-        errors = (value - target) ** 2, (old + (value - old).clamp(-0.2, 0.2) - target) ** 2
+        errors = (
+            (value + target if bug == "plus" else value - target) ** 2,
+            (old + (value - old).clamp(-0.2, 0.2) - target) ** 2,
+        )
         error = (torch.min if bug == "value min" else torch.max)(*errors)
         return surrogate.mean() + (0.01 if bug == "entropy" else -0.01) * policy.entropy().mean() + 0.5 * error.mean()
 
@@ -165,6 +172,7 @@ def ppo(bug):
 def returns(batch, value, following, gamma, bug):
     after, carry, found = batch["next"], 0.0, []
     delta = after["reward"] + gamma * following * ~after["done" if bug == "done" else "terminated"] - value
+    delta = torch.where(after["terminated"], after["reward"], delta) if bug == "hidden value" else delta
     done = after["done"].roll(1, 1) if bug == "late flag" else after["done"]
     for t in range(batch.shape[1]) if bug == "forwards" else reversed(range(batch.shape[1])):
         carry = delta[:, t] + gamma * 0.9 * carry * (1 if bug == "no cut" else ~done[:, t])
@@ -199,6 +207,17 @@ def awr(bug):
         return -(weight * Normal(actor(x), 0.5).log_prob(action).sum(1)).mean()
 
     return as_loss(awr_loss, trains=actor), make_batch(8)
+
+
+def discrete_temperature(bug):
+    actor, log_alpha = net(OBS, CHOICES), torch.zeros((), requires_grad=True)
+
+    def alpha_loss(batch):
+        log_probs = actor(batch["observation"]).log_softmax(-1).detach()
+        target = (-0.9 if bug == "negative target" else 0.9) * torch.tensor(CHOICES).log()
+        return (log_alpha * (-(log_probs.exp() * log_probs).sum(-1) - target)).mean()
+
+    return as_loss(alpha_loss, log_alpha), discrete(8)
 
 
 def lagrangian(bug):
@@ -237,7 +256,8 @@ def grpo(bug):
         rewards, dim = batch["reward"].view(-1, 3), 0 if bug == "group dim" else 1
         advantage = (rewards - rewards.mean(dim, keepdim=True)) / (rewards.std(dim, keepdim=True) + 1e-4)
         ratio, advantage = (own - batch["token_log_prob"][:, 1:]).exp(), advantage.reshape(-1, 1)
-        kl = own - fixed if bug == "k1" else (gap := fixed - own).exp() - gap - 1
+        gap = fixed + own if bug == "plus" else fixed - own
+        kl = own - fixed if bug == "k1" else gap.exp() - gap - 1
         each = (
             -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + (-0.1 if bug == "kl sign" else 0.1) * kl
         )

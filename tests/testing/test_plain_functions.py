@@ -21,6 +21,9 @@ MISTAKES = {
         "no flag": "termination",
         "masked reward": "termination",
         "own state": "bootstrap",
+        "argmax": "bootstrap",
+        "min": "bootstrap",
+        "online": "targets",
         "no mask": "action_mask",
     },
     plain.c51: {"softmax dim": "broadcast", "ties": "extremes", "log of softmax": "extremes"},
@@ -42,7 +45,7 @@ MISTAKES = {
         "entropy target": "multipliers",
     },
     plain.td3: {"uniform": "noise", "shared": "noise", "no clamp": "bounds", "stored": "bootstrap"},
-    plain.cql: {"repeat": "order", "dim": "broadcast", "sum": "repeat", "by hand": "extremes"},
+    plain.cql: {"repeat": "order", "dim": "broadcast", "sum": "repeat", "by hand": "extremes", "positive": "bounds"},
     plain.ppo: {
         "softmax twice": "density",
         "upside down": "ratios",
@@ -52,6 +55,7 @@ MISTAKES = {
         "broadcast": "broadcast",
         "ties": "extremes",
         "value min": "value_target",
+        "plus": "value_target",
         "entropy": "entropy",
     },
     plain.a2c: {
@@ -65,6 +69,7 @@ MISTAKES = {
         "entropy": "entropy",
     },
     plain.awr: {"overflow": "extremes"},
+    plain.discrete_temperature: {"negative target": "multipliers"},
     plain.lagrangian: {"sign": "multipliers", "min cost": "pessimism"},
     plain.grpo: {
         "no shift": "next_token",
@@ -72,6 +77,7 @@ MISTAKES = {
         "denominator": "padding",
         "group dim": "groups",
         "k1": "regularizers",
+        "plus": "regularizers",
         "kl sign": "regularizers",
     },
     plain.gae: {
@@ -80,6 +86,7 @@ MISTAKES = {
         "no cut": "cuts",
         "forwards": "rewards",
         "own value": "fixed_point",
+        "hidden value": "fixed_point",
         "late value": "termination",
     },
 }

@@ -108,7 +108,8 @@ class OwnDQN(rlloss.Loss):
         after = ctx.batch["next"]
         q = ctx.run(self.q)["action_value"].gather(-1, ctx["action"].unsqueeze(-1))
         values = (self.q if self.bug == "undetached" else self.target)(after.select("observation"))["action_value"]
-        values = values if self.bug == "no mask" else values.masked_fill(~after["action_mask"], -torch.inf)
+        legal = (ctx if self.bug == "own mask" else after)["action_mask"]
+        values = values if self.bug == "no mask" else values.masked_fill(~legal, -torch.inf)
         ended = after["done" if self.bug == "time limit" else "terminated"]
         target = after["reward"] + torch.where(ended, 0.0, self.gamma * values.amax(-1, True))
         error = q - (target if self.bug == "undetached" else stop_gradient(target))
@@ -140,6 +141,10 @@ def test_a_law_for_losses_catches_it(bug, message):
 def test_the_loss_without_a_bug_passes_the_laws_and_learns():
     check_loss(OwnDQN(q_net()), choices(), skip=["keys", "terminal"])
     check_learning(own_dqn(None), "discrete")
+
+
+def test_a_loss_that_takes_no_masks_is_not_asked_to_follow_them():
+    assert "ignores action_mask" in check_learning(own_dqn("no mask"), "discrete").not_applied["masked action"]
 
 
 def test_a_target_of_other_critics_is_caught():
@@ -179,7 +184,7 @@ def flipped(part):
         (own_dqn("other target"), "discrete", "'discount'.*\n.*Target"),
         (own_dqn("time limit"), "discrete", "'time limit'"),
         (own_dqn("undetached"), "discrete", "'noisy transition'.*\n.*not detached"),
-        (own_dqn("no mask"), "discrete", "'masked action'"),
+        (own_dqn("own mask"), "discrete", "'masked action'"),
         (backwards, "discrete", "'discount'.*\n.*wrong way in time"),
         (flipped("actor"), "continuous", "'bandit': the policy plays .*\n.*flipped sign in the actor"),
         (flipped("alpha"), "continuous", "fails the problem"),

@@ -14,10 +14,11 @@ from rlloss.networks.ensembles import Ensemble
 from rlloss.plumbing.entries import fetch, scratch
 from rlloss.plumbing.freezing import walk
 from rlloss.testing.edits import editing, value_keys, writers
-from rlloss.testing.entries import Roles
-from rlloss.testing.experiment import Experiment, either, watching
+from rlloss.testing.entries import Roles, disturbed
+from rlloss.testing.experiment import Experiment, either, meetings, watching
 from rlloss.testing.keys import keys_by_name
-from rlloss.testing.laws.samples import check_noisy_bounds
+from rlloss.testing.laws.likelihoods import MASKING
+from rlloss.testing.laws.noise import check_noisy_bounds, check_uniform_bounds
 from rlloss.testing.laws.stored import match
 from rlloss.testing.laws.targets import Targets
 from rlloss.testing.probe import Probe, cloned, failure, mismatch
@@ -134,13 +135,24 @@ check_estimator_pessimism = _check_ensembles
 @watching
 def check_value_target(e: Experiment) -> None:
     target = next((found for key in e.roles.now("value_target") if (found := match(e, key)) is not None), None)
+    for key in e.roles.now("value_target") if target is None else ():
+        for meeting in meetings(e.base, e.trace(disturbed(e.batch, [key])), {"add"}):
+            prediction, op = meeting.other(e.base), meeting.op(e.base)
+            is_stored = meeting.dependent(e.base).origin(MASKING).op is None
+            if is_stored and prediction.edge is not None and e.base.gradient(op.out).any():
+                what = f"{e.base.term_of(op.out)} adds value_target to a prediction, at {op.line}."
+                raise failure(what, "a flipped sign in the error.")
     need(target, "no prediction is compared with a stored value_target")
     assert target is not None
-    earlier = [key for key in e.roles.now("value", "old_value") if e.batch[key].shape == target.own.shape]
-    # A clipped prediction may be the first to meet the target, and it equals the plain one once this does.
-    values = {key: found.own for key in earlier if (found := match(e, key)) is not None}
+    earlier = [
+        key for key in e.roles.now("value", "old_value", "token_value") if e.batch[key].shape == target.own.shape
+    ]
+    # A clipped prediction may be the first to meet the target, and it equals the plain one once these do.
+    values = {key: (match(e, key) or target).own for key in earlier}
     batch = scratch(e.batch, values)
     value = (match(e, target.key, batch) or target).own if values else target.own
+    fitted = e.trace(scratch(batch, {target.key: value}))
+    pull = fitted.gradient(target.meeting.other(fitted))[target.counts].abs().max()
 
     def objectives(error: float, stale: float = 0.0) -> dict[str, Tensor]:
         with torch.no_grad():
@@ -150,7 +162,7 @@ def check_value_target(e: Experiment) -> None:
     nearby, behind, far = (objectives(0.0, 1e-3), objectives(9, 9), objectives(9)) if values else (exact,) * 3
     for name in (name for name in exact if below[name] != exact[name] != above[name]):
         # A policy's objective may be linear in the same error, so only the curvature counts.
-        if below[name] + above[name] < 2 * exact[name] - 1e-12 or abs(nearby[name] - exact[name]) > 1e-9:
+        if below[name] + above[name] < 2 * exact[name] - 1e-12 or pull > 1e-9 or abs(nearby[name] - exact[name]) > 1e-9:
             raise failure(
                 f"{name} is not at its lowest where the value equals value_target.",
                 "a flipped sign in the error, or in the clipping around the stored value.",
@@ -199,4 +211,4 @@ def _check_known_bounds(probe: Probe) -> None:
             )
 
 
-check_bounds = either(_check_known_bounds, watching(check_noisy_bounds))
+check_bounds = either(_check_known_bounds, watching(check_noisy_bounds), watching(check_uniform_bounds))

@@ -294,8 +294,11 @@ def check_fixed_point(t: Trajectory) -> None:
     need(not differs(one_step(t.paying(1.0, slice(None))), ends + 1, 1e-6).any(), "it rescales the rewards")
     values = ((ends - reward.flatten()) / (t.gamma or 1.0)).roll(1)  # Of each row's own state, from the second row on.
     batch = t.paying(pad_right(values - ends, reward.ndim), slice(None))
-    if problem := t.compare({"target": values, "advantage": 0 * values}, t.outputs(batch), slice(1, None)):
-        raise failure(
-            f"With rewards for which the values are exactly right, {problem}.",
-            "a value that is read one step early or late, or a discount that is not gamma.",
-        )
+    ended = t.paying(pad_right(values - reward.flatten(), reward.ndim)[LAST], LAST, t.ending("terminated", LAST))
+    for rows, steps in ((batch, slice(1, None)), (ended, LAST)):
+        if problem := t.compare({"target": values, "advantage": 0 * values}, t.outputs(rows), steps):
+            raise failure(
+                f"With rewards for which the values are exactly right, {problem}.",
+                "a value that is read one step early or late, a discount that is not gamma, or a terminated flag "
+                "that hides the row's own value.",
+            )

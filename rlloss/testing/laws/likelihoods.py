@@ -14,7 +14,7 @@ from rlloss.testing.probe import failure
 from rlloss.testing.report import need
 from rlloss.testing.trace import VIEWS, Op, Trace, Value
 
-MASKING = VIEWS | {"where", "masked_fill"}
+MASKING = VIEWS | {"where", "masked_fill", "pad", "cat"}
 TOTALS = MASKING | {"sum", "mul"}
 
 
@@ -107,13 +107,19 @@ def _check_weights_are_constant(e: Experiment) -> None:
 check_constants = watching(either(_check_weights_are_constant, check_targets_are_constant))
 
 
-def check_entropies(e: Experiment) -> None:
-    signs = dict.fromkeys(e.base.returned_by("entropy"), 1)
-    for op in (op for op in e.base.named("mul") if len(op.inputs) == 2 and op.method is None):
+def entropies(trace: Trace) -> dict[Op, int]:
+    """The operations that give an entropy in closed form, or its summands, with their signs."""
+    signs = dict.fromkeys(trace.returned_by("entropy"), 1)
+    for op in (op for op in trace.named("mul") if len(op.inputs) == 2 and op.method is None):
         for a, b in (op.inputs, op.inputs[::-1]):
-            if b.edge is not None and a.data.shape == b.data.shape and a.data.ndim > 1:
+            if a.data.shape == b.data.shape and a.data.ndim > 1:
                 for sign in (sign for sign in (1, -1) if not differs(sign * a.data, b.data.exp(), 1e-5).any()):
                     signs[op] = -sign
+    return signs
+
+
+def check_entropies(e: Experiment) -> None:
+    signs = entropies(e.base)
     gradients = {op: sign * e.base.gradient(op.out) for op, sign in signs.items()}
     need(any(x.any() for x in gradients.values()), "it trains no entropy")
     for op in (op for op, x in gradients.items() if x.any() and (x >= 0).all()):
@@ -149,10 +155,19 @@ def _check_log_ratios(e: Experiment) -> None:
     known = likelihoods(e.base)
     stored = [x for key, x in e.batch.items(True, True) if "log" in str(key) and "prob" in str(key)]
 
-    def is_reference(value: Value) -> bool:
+    def is_reference(value: Value, through: set[str] = TOTALS) -> bool:
         first = value.origin(MASKING).data
         is_stored = any(x.shape == first.shape and x.equal(first) for x in stored)
-        return value.edge is None and (is_stored or _likelihood_in(value, known, TOTALS) == 1)
+        return value.edge is None and (is_stored or _likelihood_in(value, known, through) == 1)
+
+    for op in (op for op in e.base.named("add") if len(op.inputs) == 2 and op.method is None):
+        for own, other in (op.inputs, op.inputs[::-1]):
+            is_own = own.edge is not None and _likelihood_in(own, known, MASKING) == 1
+            if is_own and is_reference(other, MASKING) and e.base.gradient(op.out).any():
+                raise failure(
+                    f"{e.base.term_of(op.out)} adds a log-probability to a reference's, at {op.line}.",
+                    "a plus in a log-ratio, which is a difference.",
+                )
 
     ratios = {
         op: 1 - 2 * side

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rlloss.plumbing.freezing import walk
+from rlloss.testing.entries import pattern
 from rlloss.testing.experiment import Experiment, either, watching
-from rlloss.testing.laws.likelihoods import likelihoods
+from rlloss.testing.laws.likelihoods import MASKING, entropies, likelihoods
 from rlloss.testing.laws.samples import check_temperature
 from rlloss.testing.probe import differentiate, failure
 from rlloss.testing.report import need
@@ -122,4 +123,28 @@ def _check_directions(e: Experiment) -> None:
     need(applies, "it learns no multiplier, temperature or weight")
 
 
-check_multipliers = watching(either(_check_directions, check_temperature))
+def _check_discrete_temperature(e: Experiment) -> None:
+    """Its target lies between the entropies of a sure policy and of a uniform one."""
+    scores = [op.inputs[0].made_by({"linear"}, MASKING) for op in e.base.named("softmax", "log_softmax", "logsumexp")]
+    layers, applies = {op.place for op in scores if op is not None}, False
+    need(layers and entropies(e.base), "it learns no multiplier, temperature or weight")
+    sharpness = [dict.fromkeys(layers, lambda x, by=by: 0 * x + by * pattern(x)) for by in (0.0, 1e3)]
+    uniform, sure = (e.trace(None, edits, only=()).objectives for edits in sharpness)
+    for name in e.base.objectives:
+        most, least = (differentiate(x[name], e.parameters) for x in (uniform, sure))
+        keys = [key for key in most if most[key].any() or least[key].any()]
+        if (
+            len(keys) == 1
+            and most[keys[0]].numel() == 1
+            and any(e.base.reaches(op.out, name) for op in entropies(e.base))
+        ):
+            applies = True
+            if not least[keys[0]] < 0 <= most[keys[0]] + 1e-9:
+                raise failure(
+                    f"{name} does not raise {keys[0]} for a sure policy and lower it for a uniform one.",
+                    "a flipped sign, or a target entropy outside (0, log(actions)).",
+                )
+    need(applies, "it learns no multiplier, temperature or weight")
+
+
+check_multipliers = watching(either(_check_directions, check_temperature, _check_discrete_temperature))

@@ -1,4 +1,4 @@
-"""What holds for sampled actions: their density, and the noise that is added to them."""
+"""What holds for sampled actions: their density, and the entropy that it gives."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from rlloss.testing.laws.likelihoods import check_entropies, check_normalization
 from rlloss.testing.laws.targets import Targets
 from rlloss.testing.probe import differentiate, failure
 from rlloss.testing.report import need
-from rlloss.testing.trace import VIEWS, Op, Place, Trace, Value
+from rlloss.testing.trace import VIEWS, Op, Place, Value
 
 GAUSSIAN, UNIFORM = ("randn", "randn_like", "normal"), ("rand", "rand_like", "uniform")
 AFFINE = VIEWS | {"add", "sub", "mul", "div", "addcmul", "neg"}
@@ -30,12 +30,12 @@ def _moments(op: Op) -> tuple[Tensor | float, Tensor | float]:
     return mean, std
 
 
-def _drawing(op: Op, noise: Tensor | float) -> dict[Place, Callable[[Tensor], Tensor]]:
+def drawing(op: Op, noise: Tensor | float) -> dict[Place, Callable[[Tensor], Tensor]]:
     mean, std = _moments(op)
     return {op.place: lambda x: torch.zeros_like(x) + mean + std * noise}
 
 
-def _from(value: Value, op: Op, through: set[str]) -> bool:
+def comes_from(value: Value, op: Op, through: set[str]) -> bool:
     return any(x.op is op for x in value.ancestors(through))
 
 
@@ -52,13 +52,13 @@ class Density(NamedTuple):
 def _density(e: Experiment, draw: Op) -> Density | None:
     shape = draw.out.data.shape
     later = [op for op in e.base.named("tanh", "add", "addcmul") if op.out.data.shape == shape]
-    later = [op for op in later if any(_from(x, draw, AFFINE) for x in op.inputs)]
+    later = [op for op in later if any(comes_from(x, draw, AFFINE) for x in op.inputs)]
     squash = next((op for op in later if op.name == "tanh"), None)
     shifted = draw if isinstance(_moments(draw)[0], Tensor) else next(iter(later), None)
     if shifted is None:
         return None
     noises = [0.4 * pattern(draw.out.data) + by for by in (-0.1, 0.6)]
-    traces = [e.trace(None, _drawing(draw, noise)) for noise in noises]
+    traces = [e.trace(None, drawing(draw, noise)) for noise in noises]
     need(all(x.ops.keys() == e.base.ops.keys() for x in traces), "its operations depend on its random draws")
     first, second = ((x.ops[squash.place].inputs[0] if squash else x.ops[shifted.place].out).data for x in traces)
     noise, sample = torch.stack(noises), torch.stack([first, second])
@@ -181,75 +181,3 @@ def _widest(e: Experiment, density: Density) -> float:
 
 check_density = watching(either(_check_density, check_normalization))
 check_entropy = watching(either(check_entropies, _check_sampled_entropy, _check_soft_targets))
-
-
-class Smoothing(NamedTuple):
-    """Noise that is added to an action after its tanh."""
-
-    draw: Op
-    squash: Op
-    add: Op
-    side: int
-
-    def at(self, e: Experiment, level: float, squashed: float | None = None) -> Trace:
-        """With every draw at this many standard deviations, or at a like quantile."""
-        if self.draw.name in GAUSSIAN:
-            edits = _drawing(self.draw, level)
-        else:
-            low, high = (*self.draw.args[1:3], 0.0, 1.0)[:2] if self.draw.name == "uniform" else (0.0, 1.0)
-            edits = {self.draw.place: lambda x: torch.full_like(x, low + (high - low) * (0.5 + level / 8))}
-        if squashed is not None:
-            edits[self.squash.place] = lambda x: x * 0 + squashed
-        return e.trace(None, edits)
-
-
-def _smoothings(e: Experiment) -> list[Smoothing]:
-    found = []
-    for op in (op for op in e.base.named("add") if len(op.inputs) == 2):
-        for side in (0, 1):
-            makers = [x.op for x in op.inputs[side].ancestors(ELEMENTWISE) if x.op is not None]
-            draw = next((each for each in makers if each.name in GAUSSIAN + UNIFORM), None)
-            squash = op.inputs[1 - side].made_by({"tanh"}, AFFINE)
-            if draw and squash and not any(each.name in ("tanh", "linear") for each in makers):
-                found.append(Smoothing(draw, squash, op, side))
-    need(found, "it adds no noise to an action")
-    return found
-
-
-@watching
-def check_noise(e: Experiment) -> None:
-    for each in e.once(_smoothings):
-        term, action = e.base.term_of(each.add.out), each.add.out.data
-        if each.draw.out.data.numel() < action.numel():
-            raise failure(
-                f"In {term}, one draw of {list(each.draw.out.data.shape)} at {each.draw.line} is the noise of all "
-                f"actions, {list(action.shape)}.",
-                "noise with the shape of one action, or of one number for each row.",
-            )
-        low, high = (each.at(e, level).ops[each.add.place].inputs[each.side].data for level in (-1.0, 1.0))
-        if differs(low, -high, 1e-6).any():
-            raise failure(
-                f"In {term}, the noise that {each.add.line} adds to an action is not centred: opposite draws give "
-                f"{low.flatten()[0]:.3g} and {high.flatten()[0]:.3g}.",
-                "rand in place of randn, or a clamp with the wrong limits.",
-            )
-
-
-def check_noisy_bounds(e: Experiment) -> None:
-    for each in e.once(_smoothings):
-        readers = [
-            (op.place, i)
-            for op in e.base.named("cat", "linear")
-            for i, x in enumerate(op.inputs)
-            if _from(x, each.add, ELEMENTWISE)
-        ]
-        for sign in (-1.0, 1.0) if readers else ():
-            plain, noisy = each.at(e, 0.0, sign), each.at(e, 3 * sign, sign)
-            for place, i in readers:
-                bound, found = (trace.ops[place].inputs[i].data for trace in (plain, noisy))
-                if (beyond := sign * (found - bound) > 1e-6).any():
-                    raise failure(
-                        f"In {e.base.term_of(each.add.out)}, a critic is asked about the action "
-                        f"{found[beyond][0]:.4g}, outside the actor's bound of {bound[beyond][0]:.4g}.",
-                        f"noise that is added, at {each.add.line}, without a clamp afterwards.",
-                    )

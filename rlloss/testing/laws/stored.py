@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlloss.plumbing.entries import scratch
 from rlloss.plumbing.keys import Key
+from rlloss.testing.entries import differs
 from rlloss.testing.experiment import Experiment, Meeting, meetings
 from rlloss.testing.laws.targets import DIFFERENCES, DISTANCES
 
@@ -46,5 +47,8 @@ def match(e: Experiment, key: Key, batch: TensorDictBase | None = None) -> Match
         if counts.any() and found.shape == fresh.shape and (counts | (found == 0)).all():
             index = place.round().long().clamp(0, size - 1)
             own = stored.flatten().index_put((index[counts],), fresh[counts]).reshape(stored.shape)
+            # Several agents may be compared with one number, which then cannot equal them all.
+            if differs(own.flatten()[index[counts]], fresh[counts]).any():
+                return None
             return Match(key, meeting, own, index, counts)
     return None
