@@ -153,6 +153,7 @@ class ForeignEstimator(nn.Module):
         self.label, self.gamma = _name_of(source), adapted.gamma
         if isinstance(source, ValueEstimatorBase):
             self.source, self.gamma = source, float(source.gamma)
+            self.value_network = source.value_network  # TorchRL does not register it as a submodule.
         else:
             parameter = inspect.signature(source).parameters.get("gamma")
             if self.gamma is None and parameter is not None and parameter.default is parameter.empty:

@@ -15,7 +15,7 @@ from rlloss.plumbing.freezing import walk
 from rlloss.testing.entries import FLAGS, Roles
 from rlloss.testing.probe import Probe, blaming, differentiate, failure
 from rlloss.testing.report import need
-from rlloss.testing.routes import leaves_of
+from rlloss.testing.routes import moving
 from rlloss.testing.watchers import HeldConstants, HeldQuantiles
 
 # One attempt for each step. A wrong gradient fails at every point and step; a kink spoils only some.
@@ -194,7 +194,6 @@ def check_differences(probe: Probe) -> None:
         need(leaves and objectives, "it has no parameters")
         if probe.is_ours:
             return compare_slopes(probe, leaves, objectives)
-        # Under vmap a frozen network cannot be held, so each objective moves only what it reaches.
-        for name, x in probe.objectives(probe.call()).items():
-            reached = leaves_of(x)
-            compare_slopes(probe, {key: p for key, p in leaves.items() if p in reached}, [name], hold_all=True)
+        # Under vmap a frozen network cannot be held, so each objective moves only what it trains.
+        for name, trained in moving(probe).items():
+            compare_slopes(probe, {key: p for key, p in leaves.items() if key in trained}, [name], hold_all=True)

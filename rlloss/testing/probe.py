@@ -108,7 +108,10 @@ class Probe:
         """The outputs with their graphs, from the present state and on ``batch`` itself."""
         with Widened() if self.is_double and not self.is_ours else nullcontext():
             if not self.is_estimator:
-                return {str(name): x for name, x in self.module(batch).items(True, True) if isinstance(x, Tensor)}
+                found = self.module(batch)
+                # A loss may give data for the next one as well, as TorchRL's Dreamer does.
+                found = found[0] if isinstance(found, tuple) else found
+                return {str(name): x for name, x in found.items(True, True) if isinstance(x, Tensor)}
             target, written = self.module.value_estimate(batch), self.module(scratch(batch))
         keys = self.module.out_keys if self.is_ours else written
         # Not linear, so that errors in two rows do not cancel.

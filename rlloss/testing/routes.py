@@ -12,6 +12,7 @@ from rlloss.core.loss import Loss
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.substitution import CUT_EDGES
 from rlloss.testing.adapters import ANY, BorrowedLoss, FunctionLoss, Group, members_of
+from rlloss.testing.edits import shake
 from rlloss.testing.probe import Probe, differentiate, failure, isolated, named_parameters
 from rlloss.testing.report import need
 
@@ -45,6 +46,17 @@ def leaves_of(x: Tensor) -> set[Tensor]:
                 seen.add(node)
                 pending.append(node)
     return {node.variable for node in seen if hasattr(node, "variable") and CUT_EDGES not in vars(node.variable)}
+
+
+def moving(probe: Probe) -> dict[str, set[str]]:
+    """The names of the parameters for which each objective's gradient is not zero.
+
+    A graph connects more: one batched pass over trained and detached weights joins all of them to every result.
+    """
+    probe = probe.fork(double=probe.is_double)
+    shake(probe, 0.05)
+    gradients = {name: differentiate(x, probe.parameters) for name, x in probe.objectives(probe.call()).items()}
+    return {name: {key for key, x in found.items() if x.any()} for name, found in gradients.items()}
 
 
 def tensors_of(group: Any) -> list[Tensor]:
@@ -120,7 +132,10 @@ def _check_given_routes(probe: Probe) -> None:
                 f"a detach, no_grad, .item() or sample() instead of rsample() on the way.{copied}",
             )
         leaks = (reached & stepped).difference(*group)
-        for name in (name for p, name in names.items() if p in leaks):
+        moved = (
+            {key for name, keys in moving(probe).items() if objective in (name, ANY) for key in keys} if leaks else ()
+        )
+        for name in (name for p, name in names.items() if p in leaks and name in moved):
             raise failure(
                 f"{subject} leaks gradient into {name}, which trains does not name for it.",
                 "a target, weight or temperature that is not detached, or a critic that is not frozen. Check "

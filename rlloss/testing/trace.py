@@ -181,6 +181,8 @@ class Trace(TorchFunctionMode):
         return file, number, method
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # As in the body of a scan, which is compiled even in eager code.
+            return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, _name(func)
         if name is None or (self._names is not None and name not in self._names) or under_transform():
             return func(*args, **kwargs)

@@ -99,8 +99,18 @@ def _chooses_a_network(op: Op) -> bool:
     return joined is None or op.inputs[0].data.shape[op.dims()[0]] == len(members)  # type: ignore[index]
 
 
+def _chooses_from_a_stack(op: Op, e: Experiment) -> bool:
+    """Whether it runs along the members of an ensemble under ``vmap``, whose own operations are not seen."""
+    shape = op.inputs[0].data.shape
+    if len(op.inputs) != 1 or op.dims() != [0] or shape[1 : 1 + e.batch.ndim] != e.batch.shape:
+        return False
+    is_unseen = op.inputs[0].origin(VIEWS | {"gather", "sub"}).op is None
+    return is_unseen and any(p.ndim > 2 for p in e.parameters.values())
+
+
 def _check_choices(e: Experiment) -> None:
-    choices = [op for op in e.base.named("max", "amax", "maximum", "min", "amin", "minimum") if _chooses_a_network(op)]
+    choices = e.base.named("max", "amax", "maximum", "min", "amin", "minimum")
+    choices = [op for op in choices if _chooses_a_network(op) or _chooses_from_a_stack(op, e)]
     need(choices, "it has no ensemble of critics")
     # As if the critics disagreed more.
     wider: Edits = {op.place: partial(torch.add, other=0.1 if "max" in op.name else -0.1) for op in choices}

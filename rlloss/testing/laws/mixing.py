@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
 
 from rlloss.plumbing.freezing import walk
 from rlloss.testing.entries import changed, differs, filled, steps_of, taken, time_dim
-from rlloss.testing.experiment import Experiment, watching
+from rlloss.testing.experiment import Experiment, either, watching
 from rlloss.testing.probe import failure
 from rlloss.testing.report import need
 from rlloss.testing.trace import Op, Trace, same_numbers
@@ -73,7 +74,7 @@ def check_broadcast(e: Experiment) -> None:
     def is_rows(size: int) -> bool:
         return size > 0 and size % prime == 0
 
-    for dim in {0, e.batch.ndim - 1}:
+    def along(dim: int, e: Experiment) -> None:
         batch = _tiled(e, e.batch, prime, dim)
         trace = e.trace(batch)
         for op in trace.ops.values():
@@ -84,6 +85,9 @@ def check_broadcast(e: Experiment) -> None:
                     "[B, 1] against [B], or a dim that is wrong or missing. If all pairs of rows are meant, write "
                     "x[:, None] and y[None].",
                 )
+
+    # A loss may insist on the length of one dimension, such as a model's horizon.
+    either(*(partial(along, dim) for dim in {0, e.batch.ndim - 1}))(e)
 
 
 def _apart(e: Experiment, rows: torch.Tensor | bool) -> TensorDictBase:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rlloss.functional.shapes import pad_right
 from rlloss.plumbing.entries import scratch
-from rlloss.testing.entries import alternating, differs
+from rlloss.testing.entries import alternating, changed, differs
 from rlloss.testing.experiment import Experiment, watching
 from rlloss.testing.laws.estimators import LENGTH, MIDDLE, Trajectory, law
 from rlloss.testing.laws.likelihoods import incentives
+from rlloss.testing.laws.samples import GAUSSIAN
 from rlloss.testing.laws.stored import Match, match
 from rlloss.testing.probe import failure
 from rlloss.testing.report import need
@@ -23,7 +24,22 @@ WRONG_SIDE = "clamp(min=...) in place of clamp(max=...), or a maximum in place o
 def _stored(e: Experiment) -> Match:
     found = next((each for key in e.roles.now("sample_log_prob") if (each := match(e, key)) is not None), None)
     need(found, "no stored log-probability is compared with a fresh one")
-    return found  # type: ignore[return-value]
+    assert found is not None
+    _check_same_action(e, found)
+    return found
+
+
+def _check_same_action(e: Experiment, stored: Match) -> None:
+    fresh, actions = stored.meeting.other(e.base), e.roles.now("action")
+    if not any(x.op is not None and x.op.name in (*GAUSSIAN, "multinomial") for x in fresh.ancestors()):
+        return
+    other = changed(e.batch, actions, lambda x: x.flatten(0, e.batch.ndim - 1).roll(1, 0).reshape(x.shape))
+    is_changed = any(differs(other[key], e.batch[key]).any() for key in actions)
+    if is_changed and not differs(fresh.data, stored.meeting.other(e.trace(other)).data).any():
+        raise failure(
+            f"The likelihood ratio at {stored.meeting.op(e.base).line} scores a new sample, not the stored action.",
+            "a call of the policy that draws an action, in place of log_prob(action).",
+        )
 
 
 def _at(ratio: float, batch: TensorDictBase, stored: Match, rows: Tensor | None = None) -> TensorDictBase:

@@ -127,8 +127,8 @@ def _check_sampled_entropy(e: Experiment) -> None:
                 )
 
 
-def _surer(density: Density) -> dict[Place, Callable[[Tensor], Tensor]]:
-    return {density.scored.place: lambda x: x + density.sign} if density.scored else {}
+def _surer(density: Density, by: float = 1.0) -> dict[Place, Callable[[Tensor], Tensor]]:
+    return {density.scored.place: lambda x: x + by * density.sign} if density.scored else {}
 
 
 def _check_soft_targets(e: Experiment) -> None:
@@ -153,15 +153,15 @@ def check_temperature(e: Experiment) -> None:
             continue
         ((key, gradient),) = before.items()
         for density in (density for density in e.once(_densities) if density.scored is not None):
-            change = (
-                differentiate(e.trace(None, _surer(density), only=()).objectives[name], e.parameters)[key] - gradient
-            )
-            if change.abs() < 1e-9:
+            surer = (e.trace(None, _surer(density, by), only=()).objectives[name] for by in (1.0, 2.0))
+            change, double = (differentiate(x, e.parameters)[key] - gradient for x in surer)
+            # A temperature's gradient is linear in the log-probability. Another multiplier may see it in a weight.
+            if change.abs() < 1e-9 or differs(double, 2 * change, 1e-6).any():
                 continue
             applies = True
             if change > 0:
                 raise failure(f"{name} lowers {key} when the entropy falls.", "a flipped sign.")
-            # The gradient is linear in the log-probability, so its root is the target.
+            # The gradient's root is the target.
             entropy = -(density.sign * density.scored.out.data).mean() + gradient / change  # type: ignore[union-attr]
             size = density.draw.out.data.shape[-1]
             if density.is_squashed and entropy > size * _widest(e, density):

@@ -6,12 +6,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlloss.functional.shapes import pad_right
 from rlloss.plumbing.freezing import walk
 from rlloss.testing.entries import alternating, changed, differs, disturbed, filled, pattern, steps_of
 from rlloss.testing.experiment import Experiment, Meeting, meetings, watching
-from rlloss.testing.probe import failure
+from rlloss.testing.probe import differentiate, failure
 from rlloss.testing.report import need
-from rlloss.testing.routes import leaves_of
 from rlloss.testing.rows import reads_final_observation
 from rlloss.testing.trace import Trace
 
@@ -114,22 +114,29 @@ def check_bootstrap(e: Experiment) -> None:
     need(any(x.any() for x in bootstraps), "no target bootstraps after the batch's last step")
 
     following = t.read(disturbed(t.batch, roles.next_states))
+    # A discrete code of the state, such as a sampled latent, changes only with a large step.
+    far = (changed(t.batch, roles.next_states, lambda x, by=by: by * pattern(x)) for by in (-30, 30))  # type: ignore[misc]
     is_tabular = any(x.dtype in (torch.long, torch.int, torch.uint8) for x in e.batch["next"].values(True, True))
-    for target, rows, a, b in zip(t.found, bootstraps, going, following, strict=True):
-        if rows.any() and not differs(a, b).any() and not is_tabular:
-            raise failure(
-                f"{target} bootstraps, but not from the next state.", "the row's own observation in its place."
-            )
+    unmoved = [i for i, rows in enumerate(bootstraps) if rows.any() and not differs(going[i], following[i]).any()]
+    for found in map(t.read, far if unmoved else ()):
+        unmoved = [i for i in unmoved if not differs(going[i], found[i]).any()]
+    for i in unmoved if not is_tabular else ():
+        raise failure(
+            f"{t.found[i]} bootstraps, but not from the next state.", "the row's own observation in its place."
+        )
 
     def now(batch: TensorDictBase, rows: Tensor) -> TensorDictBase:
+        def other(x: Tensor) -> Tensor:
+            return torch.where(pad_right(rows.to(x.device), x.ndim), x.roll(1, -1) * (-1 if x.min() < 0 else 1), x)
+
         actions = [key for key in roles.now("action") if batch[key].is_floating_point()]
-        return changed(disturbed(batch, states, rows), actions, lambda x: x.roll(1, -1) * (-1 if x.min() < 0 else 1))
+        return changed(disturbed(batch, states, rows), actions, other)
 
     elsewhere = t.read(now(t.batch, last))
     if not any(differs(a, b)[rows].any() for rows, a, b in zip(bootstraps, going, elsewhere, strict=True)):
         return
     # The row's own state may count in a bonus, or in a memory of the rows before it.
-    bonus, history = t.read(now(ended, last)), t.read(disturbed(t.batch, [*states, *roles.next_states], ~last))
+    bonus, history = t.read(now(ended, last)), t.read(now(disturbed(t.batch, roles.next_states, ~last), ~last))
     paid = t.read(disturbed(roles.ending(t.batch, True), roles.rewards, last))
     final = [differs(target.read(t.ended), x) for target, x in zip(t.found, paid, strict=True)]
     for i, target in enumerate(t.found):
@@ -177,12 +184,13 @@ def check_targets_are_constant(e: Experiment) -> None:
     for target in carrying:
         value = target.meeting.dependent(t.base)
         if differs(target.read(t.base), target.read(following)).any() and t.base.gradient(value).any():
-            reached = leaves_of(value.tensor)
-            name = next((name for name, p in e.parameters.items() if p in reached), "a network")
-            raise failure(
-                f"{target} carries a gradient into {name}, so the next value is pulled towards the prediction.",
-                "a target that is computed without no_grad or detach. A residual-gradient method skips this law.",
-            )
+            # One batched pass over trained and detached weights leaves a graph, through which nothing flows.
+            gradients = differentiate((value.tensor * pattern(value.data)).sum(), e.parameters)
+            for name in (name for name, x in gradients.items() if x.any()):
+                raise failure(
+                    f"{target} carries a gradient into {name}, so the next value is pulled towards the prediction.",
+                    "a target that is computed without no_grad or detach. A residual-gradient method skips this law.",
+                )
 
 
 def check_mass(e: Experiment) -> None:
