@@ -84,7 +84,9 @@ def _reads_masks(learner: Learner) -> bool:
     batch["action"] = torch.zeros_like(batch["action"])
     if learner.prepare is not None:
         learner.prepare(batch)
-    only_first = {key: batch[key] & (torch.arange(CHOICES) == 0) for key in ("action_mask", ("next", "action_mask"))}
+    only_first: dict[Any, Tensor] = {
+        key: batch[key] & (torch.arange(CHOICES) == 0) for key in ("action_mask", ("next", "action_mask"))
+    }
     with isolated():
         probe = Probe(learner.loss, batch)
         shake(probe, 0.3)

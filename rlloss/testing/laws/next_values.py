@@ -35,10 +35,16 @@ def check_next_values(e: Experiment) -> None:
     t = e.once(Targets)
     need(not any("cost" in str(key) for key in e.roles.rewards), "its rewards are costs")
     for target, heads in e.once(_heads).items():
-        higher = e.trace(t.batch, {op.place: lambda x: x + 0.1 for op in heads}, only=[target.meeting.place])
+        # Scaled as well, since a dueling head takes its mean away.
+        higher, larger = (
+            target.read(e.trace(t.batch, dict.fromkeys([op.place for op in heads], edit), only=[target.meeting.place]))
+            - target.read(t.base)
+            for edit in (lambda x: x + 0.1, lambda x: 2 * x)
+        )
+        rises = (higher > 1e-9).any() or ((higher > -1e-9).all() and (larger.abs() > 1e-9).any())
         ancestors = {x.op for x in target.meeting.dependent(t.base).ancestors() if x.op is not None}
         is_standardized = any(op.name in ("std", "var") for op in ancestors)
-        if not (target.read(higher) > target.read(t.base) + 1e-9).any() and not is_standardized:
+        if not rises and not is_standardized:
             raise failure(
                 f"{target} does not rise with the next state's values, from {heads[0].line}.",
                 "argmax in place of max, or a flipped sign.",
@@ -59,7 +65,7 @@ def _shapes(module: nn.Module) -> list[object]:
 def check_target_networks(e: Experiment) -> None:
     t, module = e.once(Targets), e.probe.module
     used = {id(x.tensor) for op in t.base.ops.values() for x in op.inputs}
-    held = {name: x for name, x in module.named_modules() if isinstance(x, TargetNetwork)}
+    held: dict[str, nn.Module] = {name: x for name, x in module.named_modules() if isinstance(x, TargetNetwork)}
     held = {name: x for name, x in held.items() if used.isdisjoint(map(id, [*x.buffers(), *x.parameters()]))}
     trained = [x for x in walk(module) if any(p.requires_grad and id(p) in used for p in nn.Module.parameters(x))]
     if isinstance(module, BorrowedLoss):
