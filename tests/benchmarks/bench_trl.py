@@ -6,6 +6,7 @@ Finished runs are kept in runs/trl.
 import importlib.util
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from rlloss.recipes.parts.language import names_the_answer, prompts
 from tests.benchmarks.harness import peak_memory, race, report
 
 OUT, SEEDS = Path("runs/trl"), range(3)
+# The curves are compared while they rise.
+UPDATES = 12
 
 
 def answer_reward(completions, answer, **_):
@@ -97,9 +100,25 @@ def updates(config):
     return {"TRL": theirs, "rlloss": ours}, list(ids.shape)
 
 
-def their_curve(config):
-    if not (path := OUT / f"trl-seed{config.seed}.json").exists():
-        (trainer := their_trainer(config)).train()
+def with_positions(model, args, kwargs):
+    """TRL scores without position ids, so GPT-2 counts the left padding that it did not count when it sampled."""
+    if kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = (kwargs["attention_mask"].cumsum(-1) - 1).clamp_min(0)
+    return args, kwargs
+
+
+def their_curve(config, positions=False):
+    import transformers
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step >= UPDATES
+
+    if not (path := OUT / f"trl{'-positions' * positions}-seed{config.seed}.json").exists():
+        (trainer := their_trainer(config)).add_callback(Stop())
+        if positions:
+            trainer.model.base_model.register_forward_pre_hook(with_positions, with_kwargs=True)
+        trainer.train()
         path.write_text(json.dumps([x["reward"] for x in trainer.state.log_history if "reward" in x]))
     return json.loads(path.read_text())
 
@@ -120,12 +139,13 @@ def compare_updates(device):
 
 
 def compare_curves(device):
-    print("\nThe mean reward in each fifth of a run")
+    print(f"\nThe mean reward in each half of the first {UPDATES} updates")
+    curves = {"rlloss": our_curve, "TRL with position ids": partial(their_curve, positions=True), "TRL": their_curve}
     for seed in SEEDS:
         config = grpo.Config(seed=seed, device=device, out=OUT / f"seed{seed}", progress=False)
-        for name, curve in {"rlloss": our_curve, "TRL": their_curve}.items():
-            means = " ".join(f"{x.mean():.3f}" for x in np.array_split(np.array(curve(config)), 5))
-            print(f"  {name:<8}seed {seed}  {means}", flush=True)
+        for name, curve in curves.items():
+            means = " ".join(f"{x.mean():.3f}" for x in np.array_split(np.array(curve(config))[:UPDATES], 2))
+            print(f"  {name:<24}seed {seed}  {means}", flush=True)
 
 
 def run(device):
