@@ -192,7 +192,6 @@ def with_vtrace(actor, value, rho=1.0, c=1.0):
     """A batch with TorchRL's V-trace. Its class scores a fresh action, not the stored one, so this is its function."""
     batch = make_batch(3, 12, actor=actor)
     after = batch["next"]
-    after["terminated"] = after["done"]  # At a time limit TorchRL reads the next episode's value.
     scores = actor.get_dist(batch.copy()).log_prob(batch["action"])[..., None], batch["action_log_prob"][..., None]
     values = value.module(batch["observation"]), value.module(after["observation"])
     batch["advantage"], batch["value_target"] = vtrace_advantage_estimate(
