@@ -25,13 +25,19 @@ SHORTHANDS = {
     "--eval-episodes 20",
     "FELL": "--terminated tests.hopper:fell",
 }
+# Runs that have no row on the page yet, with their numbers of seeds.
+UNMEASURED = {
+    "xqc --env Hopper-v5 MUJOCO --frames 50000 --compile": 3,
+    "xqc --env HalfCheetah-v5 MUJOCO --frames 50000 --compile": 3,
+    "xqc --env dm_control/cheetah-run-v0 DMC --frames 50000": 1,
+}
 
 
 def rows():
-    """Each command on the page, and how many seeds it has."""
+    """Each command on the page or still to be measured, and how many seeds it has."""
     page = (Path(__file__).parents[1] / "docs" / "scores.md").read_text()
     found = re.findall(r"^\| `(.+?)` \| (.+?) \|", page, re.MULTILINE)
-    return {command: seeds.count(", ") + 1 for command, seeds in found}
+    return UNMEASURED | {command: seeds.count(", ") + 1 for command, seeds in found}
 
 
 def arguments(command):

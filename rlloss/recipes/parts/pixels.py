@@ -6,7 +6,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 from torchrl.modules import ValueOperator
 
 import rlloss
@@ -60,6 +60,13 @@ class PixelConfig(OffPolicyConfig):
         return Pixels(self.image_size, self.stacked_frames, self.gray) if self.pixels else None
 
 
+class Standardized(ImageFeatures):
+    """Standardises each observation first. On a bright, even background the features would all be nearly the same."""
+
+    def forward(self, pixels: Tensor, vector: Tensor | None = None) -> Tensor:
+        return super().forward(255 * nn.functional.layer_norm(pixels.float(), pixels.shape[-3:], eps=1.0), vector)
+
+
 class Observing:
     """All that differs between learning from vectors and from pictures.
 
@@ -75,7 +82,7 @@ class Observing:
             ("features", config.features) if config.pixels else ("observation", spaces.observation_size)
         )
         if config.pixels:
-            images = ImageFeatures(spaces.observation_shape, 256)
+            images = Standardized(spaces.observation_shape, 256)
             network = nn.Sequential(images, nn.Linear(images.size, self.size), nn.LayerNorm(self.size), nn.Tanh())
             self.encoder = TensorDictModule(network, ["pixels"], [self.key])
 
