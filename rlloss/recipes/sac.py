@@ -34,21 +34,6 @@ class Config(PixelConfig):
             "gamma": 0.98,
             "tau": 0.02,
         },
-        "pendulum-pixels": {
-            "pixels": True,
-            "image_size": 32,
-            "gray": True,
-            "shift": 1,
-            "action_repeat": 2,
-            "frames": 12_000,
-            "envs": 4,
-            "steps": 10,
-            "updates_per_frame": 0.5,
-            "hidden": (128, 128),
-            "batch_size": 64,
-            "gamma": 0.96,
-            "tau": 0.03,
-        },
         "mujoco": {"warmup_frames": 5000, "alpha": 0.2},
     }
 
