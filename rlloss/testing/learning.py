@@ -174,6 +174,6 @@ def check_learning(
             if error := (suspects if actions == "tokens" else attempt(built(), [name])).get(name):
                 raise AssertionError(
                     f"The loss fails the problem {name!r}: {error}.\nUsual cause: {meanings[name]} A loss that is "
-                    "only slow needs more updates."
+                    "only slow needs more updates=, and one that is biased on purpose needs that bias turned down."
                 )
     return report

@@ -232,7 +232,11 @@ def check_shift(t: Trajectory) -> None:
     if t.probe.is_ours:
         stored = [key for key in (*keys, *map(under_next, keys)) if key in t.estimator.in_keys]
     else:
-        stored = [] if networks or t.probe.parameters else [*t.roles.now("value"), *t.roles.after("value")]
+        stored = [] if networks else [*t.roles.now("value"), *t.roles.after("value")]
+        # All of them or none: a function may store one value and compute the other.
+        plain = t.outputs(t.batch)
+        is_read = [t.compare(plain, t.outputs(disturbed(t.batch, [key])), slice(None)) for key in stored]
+        stored = stored if not t.probe.parameters or (len(stored) > 1 and all(is_read)) else []
     need(networks or stored, "its values come neither from the batch nor from a network with keys")
     for key in stored:
         batch[key] = batch[key] + 1
