@@ -267,7 +267,9 @@ class Rows:
         if entries is None:
             return self.once(self._run, module)
         stored = [(x, self.get(key)) for key, x in entries.items() if isinstance(x, Tensor)]
-        front = max((x.shape[: x.ndim - old.ndim] for x, old in stored if old is not None), key=len, default=())
+        front = torch.Size()
+        for shape in [x.shape[: x.ndim - old.ndim] for x, old in stored if old is not None]:
+            front = shape if len(shape) > len(front) else front  # Dynamo 2.11 has no max with a key.
         reads = [as_path(key) for key in module.in_keys]
         for key in entries:
             if not any(

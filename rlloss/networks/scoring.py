@@ -36,7 +36,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], x: Any) -> Any:
         return type(x)(*[map_tensors(fn, item) for item in x])
     if isinstance(x, D.Distribution):
         mapped = object.__new__(type(x))
-    elif hasattr(type(x), "__dataclass_fields__") and hasattr(x, "__dict__"):
+    elif x is not None and hasattr(type(x), "__dataclass_fields__") and hasattr(x, "__dict__"):
         mapped = copy.copy(x)
     else:
         return x

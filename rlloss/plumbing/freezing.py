@@ -26,12 +26,12 @@ def walk(module: nn.Module, *, leaves: bool = True) -> list[nn.Module]:
     """``modules()`` without the cost of building names; without ``leaves``, only those that hold others."""
     if module is None:
         return []
-    found, seen = [module], {module}
+    found, seen = [module], {id(module)}
     position = 0
     while position < len(found):
         for child in found[position]._modules.values():
-            if child is not None and (leaves or child._modules) and child not in seen:
-                seen.add(child)
+            if child is not None and (leaves or child._modules) and id(child) not in seen:
+                seen.add(id(child))
                 found.append(child)
         position += 1
     return found
