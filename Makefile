@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLDEST := tests/batch tests/compiler tests/contract tests/core tests/plumbing tests/test_torch.py
+OLDEST := tests/batch tests/contract tests/core tests/plumbing tests/test_torch.py
 
 .PHONY: demo lint test test-slow test-oldest docs bench mutants scores notebooks gpu package
 
@@ -37,7 +37,8 @@ test-slow: .venv/dev.stamp
 	touch $@
 
 test-oldest: .venv-oldest/stamp
-	.venv-oldest/bin/pytest -n 2 --dist worksteal $(OLDEST)
+	.venv-oldest/bin/pytest -n 2 --dist worksteal -m 'not slow' $(OLDEST)
+	.venv-oldest/bin/pytest -n 2 --dist worksteal tests/compiler
 
 docs: .venv/dev.stamp
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build/html

@@ -4,7 +4,6 @@ Every score is summed over the action's own dimensions and over the components o
 ``[*batch, *agents]``.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -34,14 +33,16 @@ def map_tensors(fn: Callable[[Tensor], Tensor], x: Any) -> Any:
         return type(x)([map_tensors(fn, item) for item in x])
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return type(x)(*[map_tensors(fn, item) for item in x])
-    if isinstance(x, D.Distribution):
-        mapped = object.__new__(type(x))
-    elif x is not None and hasattr(type(x), "__dataclass_fields__") and hasattr(x, "__dict__"):
-        mapped = copy.copy(x)
+    is_dataclass = x is not None and hasattr(type(x), "__dataclass_fields__")
+    if is_dataclass and torch.compiler.is_compiling():
+        names = list(type(x).__dataclass_fields__)  # Dynamo 2.11 cannot read the __dict__ of what it has made.
+    elif isinstance(x, D.Distribution) or (is_dataclass and hasattr(x, "__dict__")):
+        names = list(x.__dict__.keys())
     else:
         return x
-    for name, item in x.__dict__.items():
-        object.__setattr__(mapped, name, map_tensors(fn, item))
+    mapped = object.__new__(type(x))
+    for name in names:
+        object.__setattr__(mapped, name, map_tensors(fn, getattr(x, name)))
     return mapped
 
 

@@ -154,7 +154,9 @@ class Encoded(Compose):
                 terms |= {key: loss.weights.scale(name, x) for key, x in terms.items() if is_objective(key)}
             return loss._gather(results) | ({TD_ERROR: torch.stack(errors, -1)} if errors else {})
 
-        terms = self._over_parts(self, "", lambda part, trains: dict(terms_of(part, views[int(trains)])), join, is_resting)
+        terms = self._over_parts(
+            self, "", lambda part, trains: dict(terms_of(part, views[int(trains)])), join, is_resting
+        )
         for view in views:
             view.forget()
             for key, x in view.written.items():

@@ -147,20 +147,21 @@ class ConservativeLoss(Loss):
         following = [] if self.actor is None else [*self.actor.in_keys, self.tensor_keys.terminated]
         return [self.tensor_keys.action, *map(under_next, following)]
 
-    @torch.no_grad()
     def _proposals(self, ctx: Context) -> tuple[Tensor, Tensor]:
         """Actions, ``[3 * samples, *batch, *agents, size]``, and their log-densities."""
         if self.actor is None:
             raise ValueError("With continuous actions, ConservativeLoss needs the actor to propose some.")
         policy: Any = ctx.dist(self.actor)
-        after = ctx.over(ctx.successors(self.actor.in_keys, self.tensor_keys)).dist(self.actor)
+        with torch.no_grad():
+            after = ctx.over(ctx.successors(self.actor.in_keys, self.tensor_keys)).dist(self.actor)
         low, high = (
             (getattr(policy, "low", None), getattr(policy, "high", None)) if self.low is None else (self.low, self.high)
         )
         if low is None or high is None:
             raise ValueError(f"A {type(policy).__name__} has no bounds to draw uniform actions in. Pass action_spec.")
-        actions = [dist.sample((self.samples,)) for dist in (policy, after)]
-        scores = [dist.log_prob(x) for dist, x in zip((policy, after), actions, strict=True)]
+        with torch.no_grad():
+            actions = [dist.sample((self.samples,)) for dist in (policy, after)]
+            scores = [dist.log_prob(x) for dist, x in zip((policy, after), actions, strict=True)]
         width = torch.zeros_like(actions[0]) + (high - low)
         actions.append(low + width * torch.rand_like(width))
         return torch.cat(actions), torch.cat([*scores, -width.log().sum(-1)])
