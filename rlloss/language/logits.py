@@ -99,8 +99,29 @@ class KL:
         return _finite(log_p).sub_(_finite(log_q)).sub_(value).mul_(log_p.exp_())
 
 
-def _chunks(logits: Logits, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, len(logits.hidden), size))
+def _chunks(logits: Logits, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's rows, logits and log-probabilities, which the next chunk overwrites.
+
+    On a CPU, new memory of this size comes from the system page by page, which takes longer than the arithmetic.
+    """
+    assert logits.weight is not None
+    product = logits.hidden.new_empty(size, logits.vocabulary)
+    wide = widen(product)
+    normalized = torch.empty_like(wide)
+    for start in range(0, len(logits.hidden), size):
+        hidden = logits.hidden[rows := slice(start, start + size)]
+        x, z, log_p = (buffer[: len(hidden)] for buffer in (product, wide, normalized))
+        if logits.bias is None:
+            torch.mm(hidden, logits.weight.T, out=x)
+        else:
+            torch.addmm(logits.bias, hidden, logits.weight.T, out=x)
+        if wide is not product:
+            z.copy_(x)
+        if logits.cap is not None:
+            z.mul_(logits.scale / logits.cap).tanh_().mul_(logits.cap)
+        elif logits.scale != 1:
+            z.mul_(logits.scale)
+        yield rows, z, torch.log_softmax(z, -1, out=log_p)
 
 
 class _InChunks(torch.autograd.Function):
@@ -116,7 +137,7 @@ class _InChunks(torch.autograd.Function):
         size: int,
     ) -> Tensor:
         logits = Logits(hidden, weight, bias, scale, cap)
-        value = torch.cat([statistic.value(logits.of(rows).log_softmax(-1), rows) for rows in _chunks(logits, size)])
+        value = torch.cat([statistic.value(log_p, rows) for rows, _, log_p in _chunks(logits, size)])
         ctx.save_for_backward(hidden, weight, bias, value)
         ctx.settings = scale, cap, statistic, size
         return value
@@ -131,12 +152,10 @@ class _InChunks(torch.autograd.Function):
             torch.zeros_like(x, dtype=value.dtype) if needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        for rows in _chunks(logits, size):
-            z = logits.of(rows)
-            gradient = statistic.gradient(z.log_softmax(-1), rows, value[rows, None]).mul_(incoming[rows, None] * scale)
+        for rows, z, log_p in _chunks(logits, size):
+            gradient = statistic.gradient(log_p, rows, value[rows, None]).mul_(incoming[rows, None] * scale)
             if cap is not None:
                 gradient.mul_(z.div_(cap).square_().neg_().add_(1))
-            del z
             if for_bias is not None:
                 for_bias += gradient.sum(0)
             gradient = gradient.to(weight.dtype)

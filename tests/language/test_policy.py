@@ -156,3 +156,16 @@ def test_a_number_for_each_sequence_never_depends_on_the_padding():
 def test_an_unknown_aggregate_is_refused(aggregate):
     with pytest.raises(ValueError, match="aggregate must be"):
         rlloss.Masked(torch.ones(1, 2), torch.ones(1, 2, dtype=torch.bool), aggregate)
+
+
+def test_more_chunks_allocate_no_more_tensors_of_logits():
+    vocabulary = 1000
+    policy = language.TokenPolicy(Causal(vocabulary, cap=3.0), chunk_size=4)
+
+    def allocations(chunks):
+        batch = sequences(["p" + "cccc" * chunks])
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            policy.log_probs(batch).sum().backward()
+        return sum(x.self_cpu_memory_usage >= 4 * vocabulary * 4 for x in profile.events())
+
+    assert 0 < allocations(2) == allocations(8)
