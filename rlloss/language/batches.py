@@ -97,6 +97,10 @@ def from_turns(conversations: Sequence[Sequence[tuple[Sequence[int] | Tensor, bo
     """
     if not conversations or not all(conversations):
         raise ValueError("from_turns takes at least one conversation, and each needs a turn.")
+    if any(
+        isinstance(turn, Mapping) or any(isinstance(x, str) for x in turn) for each in conversations for turn in each
+    ):
+        raise TypeError("A turn is (token ids, True or False), and holds no text or role. Use tokenizer.encode(text).")
     turns = [[(torch.as_tensor(ids, dtype=torch.long), own) for ids, own in each] for each in conversations]
     ids = [torch.cat([x for x, _ in each]) for each in turns]
     entries = {

@@ -40,10 +40,22 @@ def _checkpointing(modules: list[nn.Module]) -> Iterator[None]:
                 layer.forward = patch
 
 
+def _positions(model: Any) -> int | None:
+    """Rotary positions go on beyond the config's limit. A table ends there, and may have two rows for padding."""
+    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    for name, table in model.named_modules() if isinstance(limit, int) else ():
+        is_table = isinstance(table, nn.Embedding) and name.endswith(("wpe", "embed_positions", "position_embeddings"))
+        if is_table and table.num_embeddings - limit in (0, 2):
+            return limit if table.padding_idx is None else table.num_embeddings - table.padding_idx - 1
+    return None
+
+
 class SequenceModel(Renamable, nn.Module):
     """Holds a ``model`` of token ids, and keeps it in evaluation mode."""
 
     _AcceptedKeys = SequenceKeys
+    #: How many tokens the model can read, if it has a table of positions.
+    positions: int | None = None
 
     def __init__(self, model: Any, keys: Keys | None) -> None:
         super().__init__()
@@ -60,6 +72,7 @@ class SequenceModel(Renamable, nn.Module):
         self._start_keys(keys)
         #: How many token ids the model takes.
         self.vocabulary = self._embedding().num_embeddings
+        self.positions = _positions(model)
         if self._embedding().weight.is_meta:
             raise ValueError(f"{type(self).__name__} tries the model at once, so load its weights first.")
 
@@ -131,6 +144,11 @@ class SequenceModel(Renamable, nn.Module):
         real = attention(ctx, self.tensor_keys)
         ids = to_front(known_ids(ctx, self.tensor_keys.input_ids, real, self.vocabulary), real, fill)
         length = int(real.sum(-1).max()) if is_at_hand(real) and real.numel() else real.shape[-1]
+        if self.positions is not None and length > (most := self.positions + without_last):
+            ctx.refuse(
+                real.sum(-1) > most, f"A sequence is longer than the model's {self.positions} positions. Shorten it."
+            )
+            length = most  # A position out of range would bring a GPU down.
         return ids.reshape(-1, ids.shape[-1])[:, : max(1, length - without_last)]
 
 

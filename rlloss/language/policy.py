@@ -69,6 +69,7 @@ class TokenPolicy(SequenceModel):
     def reference(self) -> "TokenPolicy":
         """A policy that stays as it is: a PEFT model with its adapter off, or otherwise a copy of the model."""
         if hasattr(self.model, "disable_adapter"):
+            _check_base_is_whole(self.model)
             return Reference(self, self.model, without_adapter=True)
         if sharded_modules(self.model):
             raise TypeError("A sharded model cannot be copied. Make the reference before you call fully_shard.")
@@ -113,6 +114,16 @@ class TokenPolicy(SequenceModel):
         weight, bias = (None if x is None else stop_gradient(x) for x in (theirs.weight, theirs.bias))
         constant = Logits(stop_gradient(theirs.hidden), weight, bias, theirs.scale, theirs.cap)
         return self._reduce(ctx, KL(constant, forward))
+
+
+def _check_base_is_whole(model: Any) -> None:
+    for config in model.peft_config.values():
+        start = str(getattr(config, "init_lora_weights", ""))
+        if start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+            raise ValueError(
+                f"init_lora_weights={start!r} moves weights into the adapter, so the model without "
+                "its adapter is not the one you started from. Pass copy.deepcopy(model) as the reference."
+            )
 
 
 @contextmanager

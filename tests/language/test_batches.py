@@ -47,3 +47,9 @@ def test_torchrls_unpadded_output_is_refused():
     rows = [TensorDict(tokens={"full": torch.arange(n)}, masks={"all_attention_mask": torch.ones(n)}) for n in (2, 3)]
     with pytest.raises(ValueError, match="pad_output=True"):
         language.from_torchrl(lazy_stack(rows), 0)
+
+
+@pytest.mark.parametrize("turn", [("Hello", False), ([1], "user"), {"role": "user", "content": "Hello"}])
+def test_a_turn_of_text_is_refused(turn):
+    with pytest.raises(TypeError, match="token ids, True or False"):
+        language.from_turns([[turn]])

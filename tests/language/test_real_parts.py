@@ -166,3 +166,27 @@ def test_torchrls_wrapper_and_its_padded_output():
     # The wrapper stores zero for a response's first token.
     assert_close(policy.log_probs(batch)[:, 4:], (output["log_probs", "response"] * own)[:, 1:], **CLOSE)
     assert not own.all()
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora"])
+def test_an_adapter_that_took_weights_from_its_base_has_a_copy_as_its_reference(start):
+    base, batch = hugging_face("llama"), sequences()
+    expected = language.TokenPolicy(base).log_probs(batch)
+    policy = language.TokenPolicy(with_lora(base, init_lora_weights=start))
+    with pytest.raises(ValueError, match=f"{start}.*deepcopy"):
+        policy.reference()
+    reference = language.TokenKLLoss(policy, copy.deepcopy(policy.model)).reference
+    assert_close(reference.log_probs(batch), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt", "llama"])
+def test_only_a_table_of_positions_limits_the_length(name):
+    model = hugging_face(name, max_position_embeddings=6)
+    policy, fits, longer = language.TokenPolicy(model), sequences(["..ppccccc"]), sequences([".pppccccc"])
+    if name == "llama":
+        assert_close(policy.log_probs(longer)[0, 4:], log_probs(model, longer[0]), **CLOSE)
+        return
+    expected = model(fits["input_ids"][:, 2:-1]).logits[0, 1:].log_softmax(-1).gather(1, fits["input_ids"][:, 4:].T)
+    assert_close(policy.log_probs(fits)[0, 4:], expected[:, 0], **CLOSE)
+    with pytest.raises(ValueError, match="longer than the model's 6 positions"):
+        policy.log_probs(longer)

@@ -140,6 +140,7 @@ def test_a_held_out_prompt_is_never_trained_on_though_the_file_repeats_it_or_cha
         ('{"prompt": "", "answer": "a"}', "is empty"),
         (json.dumps({"prompt": "a " * 29, "answer": "a"}), "29 tokens.*room for 28"),
         ('{"prompt": [{"role": "user", "content": "a"}], "answer": "a"}', "chat.template"),
+        ('{"prompt": [{"role": "user", "text": "a"}], "answer": "a"}', 'no "content"'),
     ],
 )
 def test_a_bad_line_is_named_before_anything_is_written(config, line, words):
@@ -188,6 +189,8 @@ def test_a_folder_that_is_no_model_or_that_holds_one_already_is_refused(config, 
     (tmp_path / "model").mkdir()
     with pytest.raises(RunError, match="cannot be loaded"):
         grpo.train(config(model=str(tmp_path / "model")))
+    with pytest.raises(RunError, match="no such folder"):
+        grpo.train(config(model=str(tmp_path / "absent")))
     with pytest.raises(RunError, match="would be overwritten"):
         grpo.train(config(out=tmp_path))
 

@@ -24,7 +24,8 @@ def load(kind: str, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        raise RunError(f"--model {name} cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+        cause = "" if Path(name).is_dir() else "There is no such folder, and as a name on the Hub: "
+        raise RunError(f"--model {name} cannot be loaded: {cause}{' '.join(str(error).split())[:300]}") from error
 
 
 def make_policy(config: LanguageConfig, spaces: Any = None) -> TokenPolicy:

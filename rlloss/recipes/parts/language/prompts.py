@@ -65,6 +65,9 @@ def read_examples(path: Path) -> dict[str, dict[str, Any]]:
         prompt = example.get("prompt") if isinstance(example, dict) else None
         if not (isinstance(prompt, str) or _is_chat(prompt)):
             raise RunError(f'There is no "prompt" in {place}. It is text, or a list of a chat\'s messages.')
+        # Most templates would write nothing in its place.
+        if isinstance(prompt, list) and any(x.get("content") is None and not x.get("tool_calls") for x in prompt):
+            raise RunError(f'A message in {place} has no "content".')
     return examples
 
 
