@@ -23,13 +23,17 @@ def covering_cases(kind):
     return chosen
 
 
+def slow_unless(quick, case):
+    return case if quick else pytest.param(case, marks=pytest.mark.slow)
+
+
 def one_quick_per_family(cases, rule):
     """All ``cases``, of which one in each family is not slow. Which one differs from rule to rule."""
     families = {}
     for case in cases:
         families.setdefault(case.partition(".")[0], []).append(case)
     quick = {family[zlib.crc32(rule.encode()) % len(family)] for family in families.values()}
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+    return [slow_unless(case in quick, case) for case in cases]
 
 
 def change_every_coefficient(module):

@@ -104,6 +104,7 @@ def copy_rows(path: Path, body: Path, recognised: Callable[[list[str]], int]) ->
         head = io.StringIO(text.read(_FIRST_CHARACTERS))
         lines = list(islice(head, FIRST_LINES))
         sample = "".join(lines)[:_SAMPLE].replace("\0", "")
+        sample = re.sub(r'([^,;\t|"\n]{200})[^,;\t|"\n]+', r"\1", sample)  # It takes long over a long cell.
         dialect = clevercsv.Sniffer().sniff(sample, delimiters=",;\t|")
         separator = (dialect and dialect.delimiter) or ","
         rows, ends = _parse(lines, separator)

@@ -334,6 +334,7 @@ def test_a_hook_or_optimiser_is_followed_and_so_is_its_removal(change):
     assert graph_calls(both(changing([change, "remove"]))) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=30)
 @given(

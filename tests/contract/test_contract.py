@@ -11,10 +11,11 @@ import torch
 import rlloss
 from rlloss.testing import CONVENTIONS, LAWS, check_estimator, check_loss
 from rlloss.testing.catalog import GRADIENT_LAWS
-from tests.cases import one_quick_per_family
+from tests.cases import slow_unless
 from tests.contract.registry import all_cases, build, cases_of, example, exemptions
 
 SEEDS = range(int(os.environ.get("RLLOSS_SEEDS", 1)))
+QUICK = ("core.sac", "core.ppo", "core.gae", "value_based.cql", "control.mpo", "language.grpo")
 
 
 def check(case, seed, names):
@@ -24,13 +25,13 @@ def check(case, seed, names):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("case", all_cases())
+@pytest.mark.parametrize("case", [slow_unless(not case.startswith("real_networks"), case) for case in all_cases()])
 def test_contract(case, seed):
     assert "finite" in check(case, seed, [*GRADIENT_LAWS, *CONVENTIONS]).held
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("case", one_quick_per_family(all_cases(), "laws"))
+@pytest.mark.parametrize("case", [slow_unless(case in QUICK, case) for case in all_cases()])
 def test_laws(case, seed):
     assert check(case, seed, [name for name in LAWS if name not in GRADIENT_LAWS]).held
 

@@ -95,6 +95,7 @@ def test_running_moments_refuse_nan_and_stay_as_they_were():
     assert moments.mean.item() == pytest.approx(2, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_torch_compile_refuses_in_one_graph():
     estimator, batch = rlloss.LambdaReturn(value_net()), make_batch(12)
     compiled = torch.compile(rlloss.ValueLoss(value_net(), estimator), fullgraph=True, backend="aot_eager")

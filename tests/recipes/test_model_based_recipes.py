@@ -92,6 +92,7 @@ def test_the_environment_only_scores_and_a_reward_function_relabels_the_log(offl
     assert "eval_is_estimate" not in summary(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_any_stage_makes_each_update_once(offline, tmp_path, monkeypatch):
     draw, calls = stages.draw, iter(range(1000))
 

@@ -174,6 +174,7 @@ def test_a_warm_up_beyond_the_run_is_warned_of(tmp_path):
         sac.train(config_of(tmp_path, warmup_frames=100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["offline-sac", "iql"])
 def test_resuming_on_another_log_is_refused(recipe, tmp_path, capsys):
     flags = tiny_run(recipe, tmp_path / "run")

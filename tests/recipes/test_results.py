@@ -59,6 +59,7 @@ def test_an_exported_program_acts_as_the_policy(recipe, tmp_path):
     torch.testing.assert_close(action, act(tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_an_onnx_file_acts_as_the_policy(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     assert main(tiny_run("sac", tmp_path)) == 0

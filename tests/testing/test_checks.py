@@ -159,6 +159,7 @@ def test_sitting_exactly_on_kinks_passes(seed):
     check_gradients(Kinked(network), make_batch(), seed=seed)
 
 
+@pytest.mark.slow
 def test_sac_of_real_size_with_relus_passes():
     def wide(inputs, outputs):
         return MLP(inputs, outputs, num_cells=[256, 256], activation_class=nn.ReLU)

@@ -108,6 +108,7 @@ def test_grpo_passes_on_drawn_completions(batch):
     check_loss(language.GRPOLoss(language.TokenPolicy(Causal()), Causal(), beta=0.1), batch)
 
 
+@pytest.mark.slow
 @quickly
 @given(preferences(VOCABULARY, padding="left"))
 def test_dpo_passes_on_drawn_preferences(batch):

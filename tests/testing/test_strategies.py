@@ -81,6 +81,7 @@ def test_an_extreme_reward_shrinks_to_one_plain_row():
     assert not found["next", "done"].any()
 
 
+@pytest.mark.slow
 def test_a_bug_across_a_truncation_shrinks_to_two_steps():
     right = rlloss.LambdaReturn(None)
     forgetful = rlloss.LambdaReturn(None, keys={"done": "terminated", "is_init": "none", "traj_ids": "none"})
@@ -94,6 +95,7 @@ def test_a_bug_across_a_truncation_shrinks_to_two_steps():
     assert found["next", "truncated"].flatten().tolist() == [True, False]
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(transitions(OBS, ACT))
 def test_sac_passes_the_contract_on_any_batch(batch):
@@ -106,6 +108,7 @@ def test_ppo_has_the_right_gradients_on_any_batch(batch):
     check_gradients(rlloss.PPOLoss(seeded(gaussian_actor), value_net()), batch)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(trajectories(OBS, ACT))
 def test_gae_passes_the_contract_on_any_batch(batch):
