@@ -9,11 +9,11 @@ import random
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache, partial
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,10 @@ def _class_attributes(kind: type, names: list[str]) -> tuple[Any, ...]:
     return tuple(map(vars(kind).get, names))
 
 
+def _classes(modules: list[nn.Module]) -> tuple[type, ...]:
+    return tuple(map(type, modules))
+
+
 def _array_state(x: Any) -> tuple[Any, ...]:
     return np.shape(x), x.tobytes()
 
@@ -81,6 +85,7 @@ class _Walk:
         self.reads, self.watches = reads, Watches()
         self.users, self.every, self.is_dynamic = reads.users_names(), reads.all_names(), reads.is_dynamic()
         self.keys = {} if self.is_dynamic else reads.keys_read()
+        self.modules: list[nn.Module] = []
         self._seen: dict[Any, Any] = {}
         self._pending: deque[tuple[str, Any, Any]] = deque()
 
@@ -113,6 +118,11 @@ class _Walk:
         self.watches.values.append((label, read))
         self.add(label, read(), name)
 
+    def _readable(self, attributes: dict[str, Any]) -> set[str]:
+        """The names that the user's code spells out, and if it also computes some, those of all plain settings."""
+        settings = {name for name, x in attributes.items() if isinstance(x, PLAIN) and not name.startswith("_")}
+        return {*self.users, *(settings if self.is_dynamic else ())}
+
     def _visit(self, label: str, x: Any, keys: Any) -> None:
         if isinstance(x, nn.Module):
             self._module(x)
@@ -130,7 +140,7 @@ class _Walk:
             self._class(x)
         elif isinstance(x, ModuleType):
             if not is_library(x.__name__):
-                self.entries(f"{x.__name__}.{{}}", vars(x), self.users)
+                self.entries(f"{x.__name__}.{{}}", vars(x), self._readable(vars(x)))
         elif isinstance(x, np.ndarray | array.array | memoryview):
             if np.asarray(x).nbytes > MOST_BYTES:
                 raise TooLarge(label)
@@ -154,6 +164,8 @@ class _Walk:
     def _container(self, label: str, x: Any, keys: Any) -> None:
         if isinstance(x, dict):
             self.entries(label + "[{}]", x, keys)
+            if isinstance(x, OrderedDict):  # It keeps its order outside the dictionary.
+                self.watches.values.append((f"The order of {label}", partial(tuple, x)))
         elif isinstance(x, list | set | deque | tuple | frozenset | bytearray):
             if len(x) > MOST_ITEMS:
                 raise TooLarge(label)
@@ -201,6 +213,10 @@ class _Walk:
                     self.value(name, partial(contents, cell), name)
                 elif callable(contents(cell)):  # A library's wrapper around a function of the user's.
                     self.add(name, contents(cell))
+        if has_run:
+            self.watches.values.append((f"The code of {label}", partial(getattr, function, "__code__")))
+        if isinstance(registry := vars(function).get("registry"), MappingProxyType):  # Of functools.singledispatch.
+            self.value(f"The implementations of {label}", lambda: tuple(registry.values()))
         if has_run and (function.__defaults__ or function.__kwdefaults__):
             self.value(f"A default of {label}", partial(getattr, function, "__defaults__"))
             self.add(f"A default of {label}", function.__kwdefaults__)
@@ -208,6 +224,8 @@ class _Walk:
             self.entries(label + ".{}", vars(function), self.users)
 
     def tensor(self, label: str, x: Tensor) -> None:
+        if self.users:
+            self.entries(label + ".{}", vars(x), self._readable(vars(x)))
         if x.requires_grad and x.is_leaf:
             hooks = _hooks_of(x)
             (self.watches.values if hooks else self.watches.hooks).append((f"A hook on {label}", partial(_hooks_of, x)))
@@ -241,6 +259,7 @@ class _Walk:
                 # Of what else a module holds, libraries read only what does not change, such as a spec.
                 self.add(f"{owner}.{name}", x)
         self.add(owner, type(module))
+        self.modules.append(module)
 
     def optimizer(self, optimizer: Optimizer) -> None:
         owner = type(optimizer).__name__
@@ -253,6 +272,7 @@ class _Walk:
 def watches_for(roots: Iterable[Any], reads: Reads, tensors: Iterable[Tensor]) -> Watches:
     """All that the functions in ``reads`` could reach from ``roots``, their globals and their closures."""
     walk = _Walk(reads)
+    walk.watches.values.append(("A module's class", partial(_classes, walk.modules)))
     for root in roots:
         walk.optimizer(root) if isinstance(root, Optimizer) else walk.add(type(root).__name__, root)
     for name in _HOOKS:

@@ -16,8 +16,8 @@ from tests.benchmarks.release import RELEASE, unpack
 
 SIZES = (1_000_000, 10_000_000)
 MOST_SLOWER = 1.2
-STEPS = "round(20 + sin(i), 4) AS Temperature, round(50 + 9 * cos(i), 3) AS Humidity, round(sin(3 * i), 4) AS Power"
-STEPS += ", round(cos(7 * i), 4) AS Reward"
+STEPS = "round(20 + sin(i / 50), 4) AS Temperature, round(50 + 9 * cos(i / 70), 3) AS Humidity"
+STEPS += ", round(sin(3 * i), 4) AS Power, round(cos(7 * i), 4) AS Reward"
 ROLES = {"observations": ["Temperature", "Humidity"], "actions": "Power"}
 TABLES = {
     "numbers and flags": (f"{STEPS}, (i % 1000 = 999)::INT AS terminal, 0 AS timeout", ROLES),

@@ -222,7 +222,47 @@ class Slots:
     beta: float = 1.0
 
 
+def computed_global():
+    config, kind = types.ModuleType("hyperparameters"), "a"
+    config.weight_a = 1.0
+    return lambda: getattr(config, f"weight_{kind}"), lambda x: setattr(config, "weight_a", x)
+
+
+def first_in_order():
+    weights = collections.OrderedDict.fromkeys([1.0, 0.0, 0.25, 0.5, 2.0, 3.0, 5.0])
+
+    def write(x):
+        weights.setdefault(x)
+        weights.move_to_end(x, last=False)
+
+    return lambda: list(weights)[0], write  # noqa: RUF015
+
+
+def reloaded():
+    def read():
+        return 1.0
+
+    return read, lambda x: setattr(read, "__code__", eval(f"lambda: {x}").__code__)
+
+
+def dispatched():
+    weight = functools.singledispatch(lambda _: 1.0)
+    return lambda: weight(0), lambda x: weight.register(int, lambda _: x)
+
+
+def swapped_class():
+    module = nn.Identity()
+    classes = {0.0: nn.Sigmoid, 1.0: nn.Identity}
+    return lambda: 1 + module(-torch.ones(())), lambda x: setattr(module, "__class__", classes.get(x, nn.Tanh))
+
+
 PLACES = {
+    "attribute of a parameter": lambda: attribute(nn.Parameter(torch.ones(1))),
+    "computed name in a Python module": computed_global,
+    "order of an OrderedDict": first_in_order,
+    "reloaded function": reloaded,
+    "single dispatch": dispatched,
+    "class of a module": swapped_class,
     "namespace": lambda: attribute(types.SimpleNamespace()),
     "slots": lambda: attribute(Slots()),
     "thread local": lambda: attribute(threading.local()),
