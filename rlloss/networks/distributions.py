@@ -20,6 +20,8 @@ MARGIN = 1e-6
 class _Diagonal(UncheckedDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {"loc": constraints.real, "scale": constraints.positive}
     has_rsample = True
+    #: All that an instance holds, which Dynamo 2.11 cannot list.
+    attributes: ClassVar[tuple[str, ...]] = ("dtype", "loc", "scale", "_batch_shape", "_event_shape")
 
     def __init__(self, loc: Tensor, scale: Tensor) -> None:
         # Comparing shapes of unequal length would tie an exported policy's batch size to the action's.
@@ -78,6 +80,8 @@ class TanhGaussian(_Diagonal):
     >>> policy.log_prob(torch.tensor([2.0])).isfinite()
     tensor(True)
     """
+
+    attributes = (*_Diagonal.attributes, "low", "high", "_half_range", "_center", "_is_unit")
 
     def __init__(self, loc: Tensor, scale: Tensor, low: Tensor | float = -1.0, high: Tensor | float = 1.0) -> None:
         super().__init__(loc, scale)

@@ -36,6 +36,8 @@ def map_tensors(fn: Callable[[Tensor], Tensor], x: Any) -> Any:
     is_dataclass = x is not None and hasattr(type(x), "__dataclass_fields__")
     if is_dataclass and torch.compiler.is_compiling():
         names = list(type(x).__dataclass_fields__)  # Dynamo 2.11 cannot read the __dict__ of what it has made.
+    elif type(x) in (Gaussian, TanhGaussian) and torch.compiler.is_compiling():
+        names = list(x.attributes)
     elif isinstance(x, D.Distribution) or (is_dataclass and hasattr(x, "__dict__")):
         names = list(x.__dict__.keys())
     else:

@@ -44,3 +44,8 @@ def test_a_saturated_draw_keeps_its_exact_gradient():
 def test_a_divergence_between_different_bounds_is_refused():
     with pytest.raises(ValueError, match="same action bounds"):
         D.kl_divergence(TanhGaussian(*parameters()), TanhGaussian(*parameters(), high=2.0))
+
+
+def test_the_listed_attributes_are_all_that_a_distribution_holds():
+    for kind in (Gaussian, TanhGaussian):
+        assert set(vars(kind(torch.zeros(2), torch.ones(2)))) == set(kind.attributes)
