@@ -33,7 +33,9 @@ def map_tensors(fn: Callable[[Tensor], Tensor], x: Any) -> Any:
         return type(x)([map_tensors(fn, item) for item in x])
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return type(x)(*[map_tensors(fn, item) for item in x])
-    is_dataclass = x is not None and hasattr(type(x), "__dataclass_fields__")
+    if x is None or isinstance(x, (bool, int, float, str, tuple, torch.dtype)):
+        return x
+    is_dataclass = hasattr(type(x), "__dataclass_fields__")
     if is_dataclass and torch.compiler.is_compiling():
         names = list(type(x).__dataclass_fields__)  # Dynamo 2.11 cannot read the __dict__ of what it has made.
     elif type(x) in (Gaussian, TanhGaussian) and torch.compiler.is_compiling():
