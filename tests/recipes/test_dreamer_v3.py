@@ -14,6 +14,8 @@ from rlloss.training import Callback
 from rlloss.training.config import RunError
 from rlloss.training.envs.gym_batch import Spaces
 
+pytestmark = pytest.mark.slow
+
 TINY = {"width": 8, "belief_size": 8, "groups": 2, "classes": 2, "bins": 9, "channels": 1, "image_size": 16}
 TINY |= {"envs": 2, "steps": 6, "batch_size": 2, "length": 4, "horizon": 2, "warmup_frames": 0, "frames": 24}
 TINY |= {"updates_per_frame": 0.25, "eval_episodes": 1, "progress": False, "buffer_size": 32}

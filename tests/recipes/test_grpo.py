@@ -14,6 +14,8 @@ from rlloss.recipes.parts.language import models, names_the_answer
 from rlloss.training.files import read_json, read_tensors
 from tests.language.support import saved_weights, tokenizer, write_task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path):

@@ -17,6 +17,8 @@ from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import has_trained, tiny_run
 from tests.recipes.toys import Dial, named
 
+pytestmark = pytest.mark.slow
+
 QUIZ = "tests.recipes.toys:Quiz-v0"
 
 
@@ -70,7 +72,6 @@ def test_no_recipe_takes_a_forbidden_action_even_at_random(recipe, tmp_path):
     assert has_trained(tmp_path)
 
 
-@pytest.mark.slow
 def test_worker_processes_give_the_same_run(tmp_path):
     for name, flags in {"here": [], "workers": ["--env-workers"]}.items():
         assert run_on("ppo", tmp_path / name, QUIZ, *flags, mask="info") == 0

@@ -16,6 +16,8 @@ from rlloss.training.files import read_tensors
 from rlloss.training.functions import pendulum_reward
 from tests.recipes.toys import Counter
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.recipes.test_model_based_recipes"
 ONE_STEP = "--envs 1 --steps 20 --updates-per-frame 0.2 --kl-coeff 0.01 --kl-target 1"
 ONLINE = {
@@ -92,7 +94,6 @@ def test_the_environment_only_scores_and_a_reward_function_relabels_the_log(offl
     assert "eval_is_estimate" not in summary(tmp_path)
 
 
-@pytest.mark.slow
 def test_a_run_stopped_in_any_stage_makes_each_update_once(offline, tmp_path, monkeypatch):
     draw, calls = stages.draw, iter(range(1000))
 

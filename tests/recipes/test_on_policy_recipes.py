@@ -8,6 +8,8 @@ from rlloss.cli import main
 from rlloss.training.files import read_tensors
 from tests.recipes.toys import Counter
 
+pytestmark = pytest.mark.slow
+
 CURIOUS = "--warmup-frames 20 --epochs 2 --lr 0.03"
 SMALL = {
     "trpo": "--critic-steps 2 --max-kl 0.1",

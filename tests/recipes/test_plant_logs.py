@@ -18,6 +18,8 @@ from rlloss.recipes.parts.offline.data import split
 from rlloss.training.files import read_tensors
 from tests import plant
 
+pytestmark = pytest.mark.slow
+
 SMALL = "--hidden 8 --batch-size 16 --eval-episodes 4 --no-progress --frames 4"
 MODEL = (
     "--model-hidden 8 --model-updates 4 --cloning-updates 4 --pretraining-updates 2 --members 2 --elites 2 --rollouts 8"
@@ -47,7 +49,6 @@ def summary(tmp_path):
     return json.loads((tmp_path / "run/summary.json").read_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["offline-sac", "iql"])
 def test_the_saved_and_exported_policy_take_the_logs_columns_and_keep_its_history(recipe, train, tmp_path):
     assert train("--history 3 --env tests.plant:Room", recipe) == train("--resume --frames 6", recipe) == 0

@@ -16,6 +16,8 @@ from rlloss.training import NStepRows, Run, checkpoints, group_runs, score_table
 from rlloss.training.files import read_json, read_tensors, write_tensors
 from tests.compatibility.runs import TINY_RUNS, tiny_run
 
+pytestmark = pytest.mark.slow
+
 FLAGS = {"dqn": "--prioritized", "offline-sac": "--candidates 2 --filter-updates 10"}
 
 

@@ -176,6 +176,7 @@ def flipped(part):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "actions", "message"),
     [
