@@ -26,11 +26,11 @@ def time_dim(batch: TensorDictBase) -> int:
     return batch.names.index("time") if "time" in batch.names else batch.ndim - 1
 
 
-def pattern(like: Tensor, phase: float = 0.0) -> Tensor:
+def pattern(like: Tensor) -> Tensor:
     """Numbers in [-1, 1] that differ from element to element, and are the same in every call."""
     steps = torch.arange(like.numel(), device=like.device, dtype=torch.float64)
     dtype = like.dtype if like.is_floating_point() else torch.float64
-    return torch.cos(2.4 * steps + 0.4 + phase).reshape(like.shape).to(dtype)
+    return torch.cos(2.4 * steps + 0.4).reshape(like.shape).to(dtype)
 
 
 def differs(a: Tensor, b: Tensor, tolerance: float = 1e-9) -> Tensor:

@@ -13,6 +13,11 @@ from rlloss.testing.report import need
 from rlloss.testing.trace import Op, Trace
 
 
+def _limits(draw: Op) -> tuple[float, ...]:
+    """Those of a uniform draw."""
+    return (*draw.args[1:3], 0.0, 1.0)[:2] if draw.name == "uniform" else (0.0, 1.0)
+
+
 class Smoothing(NamedTuple):
     """Noise that is added to an action after its tanh."""
 
@@ -26,7 +31,7 @@ class Smoothing(NamedTuple):
         if self.draw.name in GAUSSIAN:
             edits = drawing(self.draw, level)
         else:
-            low, high = (*self.draw.args[1:3], 0.0, 1.0)[:2] if self.draw.name == "uniform" else (0.0, 1.0)
+            low, high = _limits(self.draw)
             edits = {self.draw.place: lambda x: torch.full_like(x, low + (high - low) * (0.5 + level / 8))}
         if squashed is not None:
             edits[self.squash.place] = lambda x: x * 0 + squashed
@@ -106,7 +111,7 @@ def check_uniform_bounds(e: Experiment) -> None:
     ]
     need(joins, "it draws no uniform action")
     for draw, place, i in joins:
-        limits = (*draw.args[1:3], 0.0, 1.0)[:2] if draw.name == "uniform" else (0.0, 1.0)
+        limits = _limits(draw)
         traces = [e.trace(None, {draw.place: partial(torch.full_like, fill_value=x)}, only=[place]) for x in limits]
         ends = torch.stack([trace.ops[place].inputs[i].data for trace in traces])
         is_plain = all(len(x.reshape(-1, size).unique(dim=0)) == 1 for x in ends)  # And no noise around an action.

@@ -164,7 +164,7 @@ def check_temperature(e: Experiment) -> None:
             # The gradient's root is the target.
             entropy = -(density.sign * density.scored.out.data).mean() + gradient / change  # type: ignore[union-attr]
             size = density.draw.out.data.shape[-1]
-            if density.is_squashed and entropy > size * _widest(e, density):
+            if density.is_squashed and entropy > size * _widest(e):
                 raise failure(
                     f"{name} asks for an entropy of {entropy.item():.3g}, which no policy within the bounds has, so "
                     f"{key} grows for ever.",
@@ -173,7 +173,7 @@ def check_temperature(e: Experiment) -> None:
     need(applies, "it learns no multiplier, temperature or weight")
 
 
-def _widest(e: Experiment, density: Density) -> float:
+def _widest(e: Experiment) -> float:
     """The entropy of a uniform action, for each dimension, in units that are at least the stored actions' own."""
     stored = [e.batch[key].abs().max().item() for key in e.roles.now("action")]
     return float(torch.tensor(2 * max([1.0, *stored])).log()) + 0.05
