@@ -26,16 +26,15 @@ from rlloss.migrations import updates_made
 from rlloss.plots import plot_learning_curves
 from rlloss.plumbing.faults import BatchError
 from rlloss.training import files
+from rlloss.training.action_checks import ActionChecks
 from rlloss.training.callbacks import load_callback
 from rlloss.training.checkpoints import Checkpoint, Updates
 from rlloss.training.collecting import EpisodeNumbers, make_collector
 from rlloss.training.config import RunConfig, RunError
-from rlloss.training.envs.action_range import action_range, check_action_range, note_action_range
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.gym_batch import EnvError, GymBatch
 from rlloss.training.envs.requirements import check_copies, check_memory, check_same_meaning, check_spaces, meaning
 from rlloss.training.envs.spaces import Pixels, Spaces
-from rlloss.training.envs.units import ActionUnits
 from rlloss.training.evaluation import OPEN_RUN, evaluate
 from rlloss.training.experience import Experience, write_log
 from rlloss.training.folders import check_folder, check_label, folder_of, has_progress, identity, locked, write_label
@@ -71,8 +70,7 @@ class Run:
         self._metrics, self._exits, self._trained = Metrics(), ExitStack(), set[Tensor]()
         self._applied: list[str] = []
         self._updates = Updates()
-        self._envs: list[GymBatch] = []
-        self._has_scaled_data = False
+        self._actions = ActionChecks(self, self._components)
         self._started = self._saved = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -159,7 +157,7 @@ class Run:
         options = {"workers": config.env_workers, "clip_rewards": self.env_settings.is_atari}
         env = GymBatch(self.env_settings, count, device=self.device, **options)  # type: ignore[arg-type]
         self._exits.callback(env.close)
-        self._envs.append(env)
+        self._actions.envs.append(env)
         self.spaces = env.spaces
         check_spaces(
             env.spaces, self.recipe, config.env, continuous=continuous, images=bool(images or pixels), vector=vector
@@ -168,18 +166,7 @@ class Run:
 
     def scale_actions(self, actions: Tensor) -> Tensor:
         """Actions in the environment's units, such as a log's, as the run's networks see them."""
-        self._has_scaled_data = True
-        return ActionUnits(self.spaces).to_networks(actions)
-
-    def _check_data(self, batch: TensorDictBase) -> None:
-        """Actions that have not come from the run's environment are in its units, unless they were scaled."""
-        self._has_scaled_data = self._resumes or any(env.has_started for env in self._envs)
-        if not self._has_scaled_data and self._envs and self.spaces.units and "action" in batch:
-            raise RunError(
-                f"The networks see actions between -1 and 1, where {self.config.env} has {self.spaces.bounds}, and "
-                "this batch is not from run.make_env(...). Convert a log with rows['action'] = "
-                "run.scale_actions(rows['action']), or pass --no-scale-actions."
-            )
+        return self._actions.scale(actions)
 
     def storage(self, capacity: int, *, ndim: int = 1) -> LazyTensorStorage:
         """Room on the device for ``capacity`` frames, or for all that this process will collect if that is less."""
@@ -216,8 +203,7 @@ class Run:
         """``step``, any update of ``loss``, with the callbacks around it and its metrics recorded."""
 
         def observed_step(batch: TensorDictBase) -> TensorDictBase:
-            if not self._has_scaled_data:
-                self._check_data(batch)
+            self._actions.check_data(batch, resumes=self._resumes)
             for callback in self.callbacks:
                 callback.before_update(self, loss, batch)
             out = step(batch)
@@ -247,12 +233,8 @@ class Run:
         for component in components.values():
             if isinstance(component, nn.Module):
                 self.processes.copy_first(component)
-                self._note_range(component)
+                self._actions.note(component)
         torch.manual_seed(self.seed(0))
-
-    def _note_range(self, module: nn.Module) -> None:
-        if hasattr(self, "spaces"):
-            note_action_range(module, self.spaces)
 
     def _modules(self) -> dict[str, nn.Module]:
         return {name: x for name, x in self._components.items() if isinstance(x, nn.Module)}
@@ -286,11 +268,11 @@ class Run:
     def watch(self, policy: nn.Module) -> None:
         """Name the policy that checkpoints save and ``--eval-every`` scores, if it is not the one that collects."""
         self._policy = policy
-        self._note_range(policy)
+        self._actions.note(policy)
 
     def _save(self, policy: nn.Module) -> None:
         (self.folder / "summary.json").unlink(missing_ok=True)  # It describes an earlier policy.
-        check_action_range(action_range(policy), self.spaces)
+        self._actions.check_saved(policy)
         pixels, images = self.env_settings.pixels, self.env_settings.images
         save_policy(
             self.folder, policy, self.recipe, self.config, self.spaces, pixels, images=images, frames=self.frames
@@ -382,8 +364,7 @@ class Run:
             check_memory(2 * size * spaces.observation_bytes, self.device, "A rollout", "Lower --envs or --steps.")
         if self._policy is None and isinstance(policy, nn.Module) and not isinstance(policy, TensorDictSequential):
             self.watch(policy)
-        for given in (action_range(policy), spaces):
-            check_action_range(given, getattr(env, "spaces", None))
+        self._actions.check_acting(policy, env)
         env.set_seed(self.seed(1))
         torch.manual_seed(self.seed(0))
         warm_up = size * -(-max(0, random_frames - self.frames) // (size * count))
@@ -401,7 +382,7 @@ class Run:
 
     def next_batch(self, batches: Iterator[TensorDictBase], size: int) -> TensorDictBase:
         """The next ``size`` frames. If the environment fails, a checkpoint keeps all that came before them."""
-        batch, failure, self._has_scaled_data = None, None, True
+        batch, failure, self._actions.collects = None, None, True
         try:
             batch = next(batches)
         except EnvError as error:
@@ -423,7 +404,7 @@ class Run:
         """
         config, trained = self.config, time.monotonic() - self._started
         self._policy = None
-        self._note_range(policy)
+        self._actions.note(policy)
         if self._resumes and not self._labelled and self.frames == self._resumed_at:
             check_label(self.folder, config, self.frames)
             self.processes.gather(None)  # Everyone has looked at the folder before anyone writes to it.
