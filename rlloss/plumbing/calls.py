@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.modules import DistributionalQValueActor, QValueActor, set_recurrent_mode
+from torchrl.modules import DistributionalQValueActor, GRUModule, LSTMModule, QValueActor, set_recurrent_mode
 
 from rlloss._torch import own_modules, tracing, unobserved, version_of
 from rlloss.plumbing.entries import fetch, put, scratch
@@ -102,10 +102,16 @@ def _check_dtypes(network: nn.Module, inputs: Mapping[Key, Any], error: Exceptio
             ) from error
 
 
-def _run(module: Any, inputs: list[Tensor], memo: Memo | None) -> Any:
+def _recall(module: Any, inputs: list[Tensor], memo: Memo | None) -> Any:
     for seen, seen_inputs, outputs in memo or ():
         if seen is module and all(a is b for a, b in zip(inputs, seen_inputs, strict=True)):
             return outputs
+    return None
+
+
+def _run(module: Any, inputs: list[Tensor], memo: Memo | None) -> Any:
+    if (outputs := _recall(module, inputs, memo)) is not None:
+        return outputs
     outputs = run_network(module.module, inputs, module.in_keys)
     if memo is not None:
         memo.append((module, inputs, outputs))
@@ -158,6 +164,14 @@ def _call_frozen(view: Frozen, td: TensorDictBase) -> TensorDictBase:
     return while_frozen(view, lambda module: call(module, td))
 
 
+def _call_recurrent(module: Any, td: TensorDictBase, memo: Memo) -> TensorDictBase:
+    inputs = [fetch(td, key) for key in module.in_keys]
+    if (outputs := _recall(module, inputs, memo)) is None:
+        result = explaining_missing_keys(module, module, scratch(td))
+        memo.append((module, inputs, outputs := tuple(fetch(result, key) for key in module.out_keys)))
+    return _write(module, td, outputs)
+
+
 def call(module: Any, td: TensorDictBase, memo: Memo | None = None) -> TensorDictBase:
     """``module(td)``, which may write into ``td``."""
     if isinstance(module, Frozen):
@@ -173,6 +187,8 @@ def call(module: Any, td: TensorDictBase, memo: Memo | None = None) -> TensorDic
             for step in module._module_iter():
                 td = call(step, td, memo)
             return td
+    if memo is not None and type(module) in (LSTMModule, GRUModule) and unobserved(module):
+        return _call_recurrent(module, td, memo)
     return explaining_missing_keys(module, module, td)
 
 

@@ -82,3 +82,16 @@ def test_recurrent_critics_outside_the_policy_have_each_seen_the_whole_sequence(
             sum(head(core.lstm(sequence)[0][:, 1:]) for core in cores) + batch["next", "reward"][:, start : start + 2]
         )
         assert_close(found[:, start : start + 2], expected)
+
+
+def test_a_shared_recurrent_trunk_runs_once_and_learns_from_both_heads(collected):
+    actor, value, rollout = collected
+    rows, layers, calls = rlloss.GAE(value)(rollout.clone()), next(actor[0].children()), []
+    loss = rlloss.PPOLoss(actor, value)
+    with layers.register_forward_pre_hook(lambda *_: calls.append("shared")):
+        shared = gradients(rlloss.total(loss(rows)), list(layers.parameters()))
+        with actor[0].register_forward_pre_hook(lambda *_: None):  # A hook must see each call.
+            count = len(calls)
+            apart = gradients(rlloss.total(loss(rows)), list(layers.parameters()))
+    assert (count, len(calls)) == (1, 3)
+    assert_close(shared, apart)
