@@ -20,6 +20,7 @@ from rlloss.compiler.linking import first_difference, link
 from rlloss.compiler.reach import watches_for
 from rlloss.compiler.reads import Reads
 from rlloss.compiler.recorder import Recording, TraceError, record
+from rlloss.compiler.recurrent import fixed_shapes
 from rlloss.functional.ranks import active_group, alone
 from rlloss.plumbing.keys import Key
 
@@ -106,7 +107,8 @@ class Graph:
                 groups = self._recorded(batch)
             return {(group, name): x for group, results in groups.items() for name, x in results.items()}
 
-        return record(flat, copies)
+        with fixed_shapes():
+            return record(flat, copies)
 
     def _guarded_recording(self, roots: list[Any], tensors: list[Tensor]) -> Recording:
         """The first recording shows what to guard, and the second that a call leaves all that as it is."""

@@ -21,7 +21,7 @@ _LAYERS = {LSTMModule: "lstm", GRUModule: "gru"}
 
 
 class _Sequences:
-    """The sequences of a ``[rows, time]`` batch. For each step, ``first`` and ``last`` are the times of its own's ends."""
+    """The sequences of a ``[rows, time]`` batch. Each step's own runs from the time ``first`` to ``last``."""
 
     def __init__(self, is_init: Tensor) -> None:
         steps = is_init.shape[1]

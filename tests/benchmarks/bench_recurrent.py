@@ -1,7 +1,7 @@
 """A compiled recurrent PPO update beside TorchRL's eager one, with the same modules, weights and batch.
 
-The actor and the value each have a recurrent layer and an MLP with one hidden layer. RLLOSS_ROWS picks rows by a part of
-their name.
+The actor and the value each have a recurrent layer and an MLP with one hidden layer. RLLOSS_ROWS picks rows by a part
+of their name.
 """
 
 import os

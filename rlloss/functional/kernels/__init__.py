@@ -1,1 +1,1 @@
-"""Back ends of the scan. Each takes contiguous ``[rows, time, columns]`` tensors and is imported on first use."""
+"""Back ends of the scan and of recurrent layers. Each takes contiguous tensors."""

@@ -13,16 +13,16 @@ from torch import Tensor
 ELEMENTS_PER_THREAD = 1 << 18
 
 
-def _kernel(function: Callable[..., None]) -> Callable[..., None]:
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
     # Only fused multiply-add: the rest of fastmath would assume that there is no NaN.
-    options = {"nogil": True, "fastmath": {"contract"}}
+    options = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package nor the user's cache folder is writable.
         return numba.njit(**options)(function)
 
 
-@_kernel
+@kernel
 def _scan(x: Any, discount: Any, out: Any, forwards: bool) -> None:
     rows, steps, columns = x.shape
     if columns == 1:
@@ -44,7 +44,7 @@ def _scan(x: Any, discount: Any, out: Any, forwards: bool) -> None:
                 out[row, u, c] = carries[c]
 
 
-@_kernel
+@kernel
 def _gae(
     reward: Any,
     value: Any,
@@ -73,16 +73,16 @@ def _gae(
             target[row, t] = carry + v
 
 
-def _launch(kernel: Callable[..., None], arrays: list[np.ndarray], *scalars: float) -> None:
+def _launch(loop: Callable[..., None], arrays: list[np.ndarray], *scalars: float) -> None:
     """Split the rows over plain threads: Numba's own pool ignores torch's setting, and some kinds break on fork."""
     threads = min(torch.get_num_threads(), len(arrays[0]), arrays[0].size // ELEMENTS_PER_THREAD)
     if threads < 2:
-        kernel(*arrays, *scalars)
+        loop(*arrays, *scalars)
         return
     first, *others = zip(*(np.array_split(array, threads) for array in arrays), strict=True)
     with ThreadPoolExecutor(threads - 1) as pool:
-        jobs = [pool.submit(kernel, *share, *scalars) for share in others]
-        kernel(*first, *scalars)
+        jobs = [pool.submit(loop, *share, *scalars) for share in others]
+        loop(*first, *scalars)
         for job in jobs:
             job.result()
 
