@@ -24,6 +24,8 @@ BLURRED, LOST = 5e-3, 2e-6
 
 def rescored(rows: Rows, actor: object, dist: Any, key: Key, stored: Tensor) -> Tensor:
     """``stored``, the old log-probability of the action at ``key``, with its saturated rows scored again."""
+    if not hasattr(dist, "low"):
+        return stored
     head = head_of(actor)
     is_torchrls = isinstance(dist, TanhNormal) or getattr(head, "distribution_class", None) is TanhNormal
     if not (is_torchrls and hasattr(head, "dist_keys") and isinstance(rows.get(key), Tensor) and stored.numel()):

@@ -74,6 +74,9 @@ def train(name: str, flags: Sequence[str]) -> None:
     )
 
     def parse(default: Any) -> Any:
+        if default.compile is None:  # Either flag gives the same from both defaults.
+            off, on = (parse(dataclasses.replace(default, compile=x)) for x in (False, True))
+            return on if on.compile == off.compile else dataclasses.replace(on, compile=None)
         return tyro.cli(recipe.Config, args=flags, default=default, prog=f"rlloss train {name}", description=about)
 
     given, folders = parse(_defaults(recipe.Config, preset, earlier)), []

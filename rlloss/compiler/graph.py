@@ -1,12 +1,10 @@
 """One recording of a function of a batch, with its guards, ready to run."""
 
 import itertools
-import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -21,11 +19,13 @@ from rlloss.compiler.reach import watches_for
 from rlloss.compiler.reads import Reads
 from rlloss.compiler.recorder import Recording, TraceError, record
 from rlloss.compiler.recurrent import fixed_shapes
+from rlloss.compiler.rehearsal import check_repeatable, check_unchanged, foreign_random_state
 from rlloss.functional.ranks import active_group, alone
 from rlloss.plumbing.keys import Key
 
 #: A function's results, by group and name.
 Groups: TypeAlias = dict[str, dict[Any, Tensor]]
+_AS_IT_IS = nullcontext()
 
 
 class Options(NamedTuple):
@@ -37,6 +37,7 @@ class Options(NamedTuple):
         cudagraphs: Capture the result as a CUDA graph.
         follows_graphs: The function's gradient would go on into a graph that the batch carries.
         lent: The groups of results that the caller is done with before the next call, and that need no copy.
+        insists: What cannot be traced is an error. Otherwise it runs eagerly, with a warning.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Options(NamedTuple):
     cudagraphs: bool = False
     follows_graphs: bool = False
     lent: tuple[str, ...] = ()
+    insists: bool = True
 
 
 class Form(NamedTuple):
@@ -53,11 +55,6 @@ class Form(NamedTuple):
     shape: torch.Size
     names: list[str | None] | None
     others: dict[tuple[str, ...], Any]
-
-
-def _foreign_random_state() -> Any:
-    _, words, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(words), position  # type: ignore[arg-type]
 
 
 def _without_autocast() -> Any:
@@ -112,17 +109,9 @@ class Graph:
 
     def _guarded_recording(self, roots: list[Any], tensors: list[Tensor]) -> Recording:
         """The first recording shows what to guard, and the second that a call leaves all that as it is."""
-        reads, draws = Reads(), _foreign_random_state()
+        reads, draws = Reads(), foreign_random_state()
         first = self._record(tensors, reads)
-        if draws != _foreign_random_state():
-            raise TraceError(
-                "The call draws from Python's or NumPy's generator, which a graph would not repeat. Use torch's."
-            )
-        if reads.unrepeatable is not None:
-            raise TraceError(
-                f"{reads.unrepeatable} asks for the time, a file or a random number, which a graph would not do "
-                "again. Pass such a value in the batch or in a buffer."
-            )
+        check_repeatable(reads, draws)
         sources: list[Any] = [value.source for value in first.state if not value.is_literal]
         self.guards = Guards(watches_for(roots, reads, sources), sources)
         # Text in the batch is guarded if the code names it. Otherwise a recording must do without it.
@@ -130,11 +119,7 @@ class Graph:
         self._form = self._form._replace(others=named)
         self._texts = {key: repr(x.tolist()) for key, x in named.items()}
         second = self._record(tensors)
-        if (change := self.guards.change()) is not None:
-            raise TraceError(
-                f"Each call changes {change}, which a graph would not repeat. Keep such state in a buffer, and change "
-                "it in place."
-            )
+        check_unchanged(self.guards.change())
         _check_same(first.describe(), second)
         return first
 
@@ -165,14 +150,19 @@ class Graph:
 
     def run(self, tensors: list[Tensor], autocast: Any) -> Groups:
         self.calls += 1
-        with torch.no_grad(), _without_autocast() if autocast else nullcontext():
-            if self.captured is None:
-                outputs = self.function(*[x.contiguous() for x in tensors], *self.state)
-            else:
-                foreach_copy_(self.captured.inputs, tensors)
-                self.captured.replay()
-                outputs = self.captured.outputs
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # As no_grad does, in a tenth of its time.
+        try:
+            with _without_autocast() if autocast else _AS_IT_IS:
+                if self.captured is None:
+                    outputs = self.function(*[x.contiguous() for x in tensors], *self.state)
+                else:
+                    foreach_copy_(self.captured.inputs, tensors)
+                    self.captured.replay()
+                    outputs = self.captured.outputs
             results = iter([x.clone() if copied else x for x, copied in zip(outputs, self._copied)])  # noqa: B905
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
         return {group: dict(zip(names, results)) for group, names in self._groups}  # noqa: B905
 
 

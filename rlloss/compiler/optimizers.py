@@ -9,6 +9,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from rlloss._torch import computed_once, steps_plainly
 
+_version = torch._C._dynamo.guards.dict_version
+
 
 class StepRule(NamedTuple):
     """How a traced update steps one kind of optimiser.
@@ -78,13 +80,23 @@ STEP_RULES: dict[type, StepRule] = {
 }
 
 
+def _flat(settings: list[Any], pairs: Any) -> list[Any]:
+    return [x for each in settings for x in (each if isinstance(each, pairs) else (each,))]
+
+
 class TracedSteps:
     """One optimiser's steps inside a graph."""
+
+    # The versions of the groups' dictionaries, if those show any change of a setting, and the shape that they gave.
+    _known: tuple[list[Any], Any] = [], None
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.rule = optimizer, STEP_RULES[type(optimizer)]
         # For each group, its numbers as they were last seen, and the tensor that holds them.
         self._held: dict[int, tuple[list[Any], Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_known"}
 
     @staticmethod
     def can_hold(optimizer: Optimizer) -> bool:
@@ -93,16 +105,15 @@ class TracedSteps:
 
     def _numbers(self, group: Mapping[str, Any]) -> list[Any]:
         settings = [group[name] for name in self.rule.numbers]
-        return [
-            x or 0.0 if not isinstance(x, Tensor) else x
-            for each in settings
-            for x in (each if isinstance(each, tuple | list) else (each,))
-        ]
+        return [x if isinstance(x, Tensor) else x or 0.0 for x in _flat(settings, tuple | list)]
 
     def refresh(self) -> Any:
         """Put the present settings where the graph reads them. Returns those that shape the graph."""
-        shape = []
-        for position, group in enumerate(self.optimizer.param_groups):
+        groups, shape = self.optimizer.param_groups, []
+        marks = [x for group in groups for x in (_version(group), len(group["params"]), group["params"][0].device)]
+        if marks == self._known[0]:
+            return self._known[1]
+        for position, group in enumerate(groups):
             numbers, device = self._numbers(group), group["params"][0].device
             plain = [None if isinstance(x, Tensor) else x for x in numbers]
             if position not in self._held or self._held[position][1].device != device:
@@ -120,7 +131,10 @@ class TracedSteps:
                 seen[:] = plain
             switches = [x for name, x in group.items() if isinstance(x, bool | None)]
             shape.append((len(group["params"]), *switches, *(x == 0 for x in plain[1:])))
-        return tuple(shape)
+        settings = [group[name] for group in groups for name in self.rule.numbers]
+        in_place = any(not isinstance(x, int | float | None) for x in _flat(settings, tuple))
+        self._known = [] if in_place else marks, tuple(shape)
+        return self._known[1]
 
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         for position, group in enumerate(self.optimizer.param_groups):

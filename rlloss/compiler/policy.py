@@ -20,10 +20,10 @@ from rlloss.plumbing.faults import Flag, cause_of, report
 class CompiledPolicy(TensorDictModuleBase):
     """Acts as ``policy`` does, with its present weights and without gradient."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, *, insists: bool = True) -> None:
         super().__init__()
         self.policy, self.in_keys, self.out_keys = policy, policy.in_keys, policy.out_keys
-        options = Options("the policy", compile=True, lent=("code",))
+        options = Options("the policy", compile=True, lent=("code",), insists=insists)
         self._traced = Traced(self._act, self._recorded, self._roots, options)
 
     def _roots(self) -> list[Any]:

@@ -1,7 +1,8 @@
 """A function of a batch, run as a graph for as long as all that its Python read stays as it was."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -13,13 +14,14 @@ from rlloss.compiler.graph import Form, Graph, Groups, Options
 from rlloss.compiler.guards import Guards
 from rlloss.compiler.reach import Opaque, TooLarge
 from rlloss.compiler.recorder import TraceError
+from rlloss.compiler.rehearsal import Rehearsal
 from rlloss.plumbing.devices import accelerator_of
 from rlloss.plumbing.entries import dim_names
 
 Function: TypeAlias = Callable[[TensorDictBase], Groups]
 
-# The graphs that are kept for one layout of the batch, and the layouts.
-MOST_GRAPHS, MOST_LAYOUTS = 4, 32
+# The graphs that are kept for one layout of the batch, and the layouts, by whether compiling was asked for.
+MOST_GRAPHS, MOST_LAYOUTS = 4, {True: 32, False: 6}
 # After so many graphs in a row that did not repay their making, each further one waits for the state to rest.
 MOST_WASTED = 3
 # The calls that repay a graph: one that is replayed, and one that is compiled.
@@ -52,6 +54,7 @@ class _Layout:
         self.graphs: list[Graph] = []
         self.wasted = self.rested = 0
         self.resting: Guards | None = None
+        self.rehearsal: Rehearsal | None = None
 
     def is_due(self, worth: int) -> bool:
         """Whether to trace anew, now that no graph fits."""
@@ -78,6 +81,9 @@ class Traced(Opaque):
         options: How to run a recording.
     """
 
+    # Inside `undisturbed`, the graphs whose guards have held since the last eager call.
+    _checked: set[Graph] | None = None
+
     def __init__(self, eager: Function, recorded: Function, roots: Callable[[], list[Any]], options: Options) -> None:
         self.eager, self.recorded, self.roots, self.options = eager, recorded, roots, options
         self.layouts: dict[Any, _Layout] = {}
@@ -96,17 +102,31 @@ class Traced(Opaque):
             self._said.add(advice)
             warnings.warn(f"{cause}, so {self.options.name} runs eagerly. {advice}", stacklevel=5)
 
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """A block in which nothing else runs between the calls, so that a graph's guards are checked once."""
+        self._checked = set()
+        try:
+            yield
+        finally:
+            self._checked = None
+
+    def _eagerly(self, batch: TensorDictBase) -> Groups:
+        if self._checked:
+            self._checked.clear()
+        return self.eager(batch)
+
     def __call__(self, batch: TensorDictBase, context: Any = None) -> Groups:
         """``context`` is whatever else selects a graph."""
         if self._has_given_up:
-            return self.eager(batch)
+            return self._eagerly(batch)
         entries: list[Any] = []
         tensors: list[Tensor] = []
         others: dict[Any, Any] = {}
         _leaves(batch, (), entries, tensors, others)
         if self.options.follows_graphs and any([x.requires_grad for x in tensors]):  # noqa: C419
             self._say("The batch carries a graph", "Detach it, or make the encoder a part of the loss's networks.")
-            return self.eager(batch)
+            return self._eagerly(batch)
         if self.options.cudagraphs:
             if (device := accelerator_of(batch)) is None or device.type != "cuda":
                 raise ValueError("cudagraphs=True needs a batch on a CUDA device.")
@@ -115,27 +135,52 @@ class Traced(Opaque):
         autocast = _autocast()
         signature = (*entries, *others, batch.shape, *dim_names(batch), autocast, torch.get_default_dtype(), context)
         if (layout := self.layouts.get(signature)) is None:
-            if len(self.layouts) >= MOST_LAYOUTS:
+            if len(self.layouts) >= MOST_LAYOUTS[self.options.insists]:
                 self._say("The batch's shape or keys keep changing", "Pad the batches to a few shapes.")
-                return self.eager(batch)
+                return self._eagerly(batch)
             layout = self.layouts[signature] = _Layout()
-        change = None
+        change, checked = None, self._checked
         for graph in layout.graphs:
-            if (found := graph.guards.change() or (graph.other_entry(others) if others else None)) is None:
+            found = None if checked and graph in checked else graph.guards.change()
+            if (found := found or (graph.other_entry(others) if others else None)) is None:
+                if checked is not None:
+                    checked.add(graph)
                 return self._run(layout, graph, tensors, autocast)
             change = change or found
-        if not layout.is_due(WORTH[self.options.compile]):
+        if layout.rehearsal is None and not layout.is_due(WORTH[self.options.compile]):
             self._say(f"{change} keeps changing", "It is traced again once it rests. A buffer may change freely.")
-            return self.eager(batch)
-        if TOO_EARLY in (result := self.eager(batch)):
+            return self._eagerly(batch)
+        form = Form([entry[0] for entry in entries], batch.shape, dim_names(batch) or None, others)
+        return self._trace(layout, batch, form, tensors)
+
+    def _trace(self, layout: _Layout, batch: TensorDictBase, form: Form, tensors: list[Tensor]) -> Groups:
+        """One eager call, and then a recording for the later ones."""
+        if self.options.insists:
+            result = self._eagerly(batch)
+        else:
+            rehearsal = layout.rehearsal = layout.rehearsal or Rehearsal(self.roots())
+            result = rehearsal.watch(lambda: self._eagerly(batch))
+            if rehearsal.problem is not None:
+                self._give_up(rehearsal.problem)
+            if not rehearsal.is_over:
+                return result
+            layout.rehearsal = None
+        if TOO_EARLY in result:
             return result
         try:
-            form = Form([entry[0] for entry in entries], batch.shape, dim_names(batch) or None, others)
             layout.add(Graph(self.recorded, self.roots(), self.options, form, tensors))
-        except TooLarge as what:
-            self._has_given_up = True
-            self._say(f"{what} is too large to check before each call", "Hold it in a tensor.")
+        except Exception as error:  # The eager call has passed, so whatever fails here is the recording's doing.
+            if self.options.insists and not isinstance(error, TooLarge):
+                raise
+            self._give_up(error)
         return result
+
+    def _give_up(self, error: Exception) -> None:
+        self._has_given_up, self.layouts = True, {}
+        if isinstance(error, TooLarge):
+            self._say(f"{error} is too large to check before each call", "Hold it in a tensor.")
+        else:
+            self._say("It cannot be traced", " ".join(str(error).split()))
 
     def _run(self, layout: _Layout, graph: Graph, tensors: list[Tensor], autocast: Any) -> Groups:
         if graph is not layout.graphs[0]:

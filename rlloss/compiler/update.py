@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -84,9 +84,13 @@ def _borrowed(parameters: list[Tensor]) -> Iterator[dict[Tensor, Tensor | None]]
 class TracedUpdate(Opaque):
     """Runs ``update`` as a graph. The optimisers step inside it if all can, and otherwise after it."""
 
-    def __init__(self, update: Stages, *, compile: bool, cudagraphs: bool) -> None:
+    _is_undisturbed = False
+    # Inside `undisturbed`, the latest gradients, which the parameters get only at its end.
+    _unassigned: Groups | None = None
+
+    def __init__(self, update: Stages, *, compile: bool, cudagraphs: bool, insists: bool = True) -> None:
         name = f"the update of {type(update.loss).__name__}"
-        options = Options(name, compile, cudagraphs, follows_graphs=True, lent=("code", "joined"))
+        options = Options(name, compile, cudagraphs, follows_graphs=True, lent=("code", "joined"), insists=insists)
         self.update, self.traced = update, Traced(self._eager, self._recorded, self._roots, options)
         self._optimizers: list[tuple[Optimizer, bool]] = []
         self._inside: list[TracedSteps] = []
@@ -101,6 +105,7 @@ class TracedUpdate(Opaque):
         return [*self.update._roots(), *self.update.optimizers]
 
     def _eager(self, batch: TensorDictBase) -> Groups:
+        self._unassigned = None
         results, has_stepped = self.update._eager(batch)
         for steps in self._inside:
             count_on_device(steps.optimizer)
@@ -129,7 +134,7 @@ class TracedUpdate(Opaque):
         joined, apart = join({p: gradients.pop(p) for p in dict.fromkeys(parameters) if p in gradients})
         idle = tuple(p for p in parameters if not any(p is q for each in joined for q in each.parameters))
         return {
-            "results": outcome.results,
+            **_packed(outcome.results),
             "entries": {key: x for key, x in batch.items(True, True) if x is not before.get(key)},
             "code": {_Notes(outcome.causes, idle, outcome.skipped is not None): outcome.code},
             "joined": joined,
@@ -137,7 +142,7 @@ class TracedUpdate(Opaque):
             "foreign": gradients,
         }
 
-    def _refresh(self) -> Any:
+    def _refresh(self) -> tuple[Any, ...]:
         """Put the present settings where a graph reads them. Returns those that shape it."""
         update = self.update
         if (optimizers := [(each, steps_plainly(each)) for each in update.optimizers]) != self._optimizers:
@@ -156,6 +161,20 @@ class TracedUpdate(Opaque):
         groups = [steps.refresh() for steps in self._inside]
         return update.loss, update._structure(), *map(math.isinf, settings), active_group(), *groups
 
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """A block of calls with nothing else between them, which share one check of the guards."""
+        self._refresh()
+        # An optimiser that steps after the graph may run any code.
+        self._is_undisturbed = bool(self._inside)
+        try:
+            with self.traced.undisturbed() if self._inside else nullcontext():
+                yield
+        finally:
+            if self._unassigned is not None:
+                _assign_gradients(self._unassigned)
+            self._is_undisturbed, self._unassigned = False, None
+
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
         raise_arrived()
         groups = self.traced(batch, self._refresh())
@@ -164,24 +183,45 @@ class TracedUpdate(Opaque):
         if "entries" in groups and not batch.is_locked:
             for key, x in groups["entries"].items():
                 put(batch, key, x)
-        ((notes, code),) = groups["code"].items()
-        for p in notes.idle:
-            p.grad = None
-        for joined, vector in groups.get("joined", {}).items():
-            joined.assign(vector)
-        for p, gradient in groups.get("apart", {}).items():
-            p.grad = gradient
+        if self._is_undisturbed:
+            self._unassigned = groups
+        else:
+            _assign_gradients(groups)
         for p, gradient in groups.get("foreign", {}).items():  # Nobody has cleared these, so they add up.
             p.grad = gradient if p.grad is None else p.grad.add_(gradient)
+        results, ((notes, code),) = _unpacked(groups), groups["code"].items()
         if self._inside and code.is_cpu and not code.item():
-            return groups["results"]
-        skipped = groups["results"]["skipped"] != 0 if notes.skips and not self._inside else None
-        outcome = Outcome(groups["results"], code, notes.causes, skipped)
+            return results
+        skipped = results["skipped"] != 0 if notes.skips and not self._inside else None
+        outcome = Outcome(results, code, notes.causes, skipped)
         if self._inside:
             self.update._report(outcome, batch)
         else:
             self.update._step(outcome, self._seen[0], batch)
-        return outcome.results
+        return results
+
+
+def _packed(results: dict[str, Tensor]) -> Groups:
+    """Scalars leave a graph as one vector, which takes one copy."""
+    if len({(x.shape, x.dtype, x.device) for x in results.values()}) > 1:
+        return {"results": results}
+    return {"stacked": {tuple(results): torch.stack(list(results.values()))}}
+
+
+def _unpacked(groups: Groups) -> dict[str, Tensor]:
+    for names, stacked in groups.get("stacked", {}).items():
+        return dict(zip(names, stacked.unbind(), strict=True))
+    return groups["results"]
+
+
+def _assign_gradients(groups: Groups) -> None:
+    (notes,) = groups["code"]
+    for p in notes.idle:
+        p.grad = None
+    for joined, vector in groups.get("joined", {}).items():
+        joined.assign(vector)
+    for p, gradient in groups.get("apart", {}).items():
+        p.grad = gradient
 
 
 class _Notes:

@@ -20,12 +20,12 @@ def _own_share(x: Any) -> Tensor:
 
 def norm_of(gradients: list[Tensor]) -> Tensor:
     """The joint Euclidean norm, in at least float32. That of sharded gradients is over all their shards."""
+    is_plain = all([type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu and not x.is_sparse for x in gradients])  # noqa: C419
+    if is_plain and not tracing() and sum(map(Tensor.numel, gradients)) < _FEW:
+        return torch.linalg.vector_norm(flatten_dense(gradients))
     if shards := [x for x in gradients if is_distributed_tensor(x)]:
         norm: Any = torch.nn.utils.get_total_norm(map(widen, shards))
         gradients = [norm.full_tensor(), *(x for x in gradients if not is_distributed_tensor(x))]
-    is_plain = all(x.dtype == torch.float32 and x.is_cpu and not x.is_sparse for x in gradients)
-    if is_plain and not tracing() and sum(map(Tensor.numel, gradients)) < _FEW:
-        return torch.linalg.vector_norm(flatten_dense(gradients))
     gradients = [widen(x.coalesce().values() if x.is_sparse else x.abs() if x.is_complex() else x) for x in gradients]
     if tracing():  # These fuse with their neighbours, and foreach_norm would not.
         squares = [gradient.square().sum() for gradient in gradients]

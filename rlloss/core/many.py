@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
@@ -11,20 +12,25 @@ from rlloss.functional.shapes import widen
 from rlloss.plumbing.entries import unstack
 from rlloss.plumbing.faults import BatchError
 
+Batches: TypeAlias = TensorDictBase | Sequence[TensorDictBase]
 
-def update_on_each(
-    update: Callable[[TensorDictBase], dict[str, Tensor]], batches: TensorDictBase | Sequence[TensorDictBase]
-) -> dict[str, Tensor]:
-    """The mean of each result over the calls that give it and are not skipped."""
-    is_stack = isinstance(batches, TensorDictBase)
-    if is_stack and batches.ndim < 2:  # type: ignore[union-attr]
+
+def list_batches(batches: Batches) -> list[TensorDictBase]:
+    if isinstance(batches, TensorDictBase) and batches.ndim < 2:
         raise ValueError(
-            f"many takes batches as [updates, *batch], and these have the size {list(batches.shape)}. "  # type: ignore[union-attr]
+            f"many takes batches as [updates, *batch], and these have the size {list(batches.shape)}. "
             "Reshape them, or call the update itself."
         )
-    each = unstack(batches) if is_stack else list(batches)
+    each: list[Any] = unstack(batches) if isinstance(batches, TensorDictBase) else list(batches)
     if not each or not all(map(is_tensor_collection, each)):
         raise ValueError(f"many takes a TensorDict, or a list with at least one, not this {type(batches).__name__}.")
+    return each
+
+
+def update_on_each(
+    update: Callable[[TensorDictBase], dict[str, Tensor]], each: list[TensorDictBase], batches: Batches
+) -> dict[str, Tensor]:
+    """The mean of each result over the calls that give it and are not skipped. ``each`` lists the ``batches``."""
     given, outputs = dict(each[0].items(True, True)), []
     for position, batch in enumerate(each):
         try:
@@ -32,7 +38,7 @@ def update_on_each(
         except BatchError as error:
             error.add_note(f"That was at batch {position} of {len(each)}. The updates before it have been made.")
             raise
-    if is_stack and not batches.is_locked:  # type: ignore[union-attr]
+    if isinstance(batches, TensorDictBase) and not batches.is_locked:
         _write_back(batches, each, given)
     return _means(outputs)
 

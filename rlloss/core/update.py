@@ -15,7 +15,7 @@ from rlloss.core.clipping import clip_, norm_of
 from rlloss.core.fault_messages import NOT_FINITE, explain
 from rlloss.core.loss import Loss
 from rlloss.core.loss_scale import LossScale
-from rlloss.core.many import update_on_each
+from rlloss.core.many import list_batches, update_on_each
 from rlloss.core.micro_batches import MicroBatches
 from rlloss.core.misuse import check_options, check_served
 from rlloss.core.reduction import total
@@ -96,7 +96,7 @@ class Update:
         self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not self.optimizers or not all(isinstance(each, Optimizer) for each in self.optimizers):
             raise TypeError(f"optimizer must be a torch optimiser or a list of them, not {optimizer!r}.")
-        if compile not in (True, False, "replay"):
+        if compile not in (True, False, "replay", None):
             raise ValueError(f"compile must be True, False or 'replay', not {compile!r}.")
         self.loss, self.tau, self.max_grad_norm = loss, tau, max_grad_norm
         self.every, self.after_step = every or {}, [after_step] if callable(after_step) else list(after_step or ())
@@ -178,12 +178,13 @@ class Update:
             raise ValueError(f"{type(self.loss).__name__} reaches none of the optimiser's parameters.")
         average_gradients(parameters)
         results = {name: x.detach() if x.requires_grad else x for name, x in output.items()}
-        size = objective.detach() if limits else objective.detach() + norm_of(gradients)
+        sizes = [objective, *(() if limits else [norm_of(gradients)])]
         for (name, group), limit in zip(groups.items(), limits, strict=False):
             if gradients := [p.grad for p in group if p.grad is not None]:
                 norm = clip_(gradients, limit)
-                results["gradient_norm" if list(groups) == ["0"] else f"gradient_norm/{name}"], size = norm, size + norm
-        return verdict(results, flag, objective, size, skips=skips, scale=scale)
+                results["gradient_norm" if list(groups) == ["0"] else f"gradient_norm/{name}"] = norm
+                sizes.append(norm)
+        return verdict(results, flag, sizes, skips=skips, scale=scale)
 
     def _adapt(self, outcome: Outcome) -> None:
         """What a call changes even if it takes no step."""
@@ -262,9 +263,15 @@ class Update:
         """One update for each of ``batches``, ``[K, *batch]`` or a list, as K calls would make.
 
         Returns the mean of each metric, over the calls that give it and are not skipped. ``td_error`` reaches
-        ``batches``.
+        ``batches``. A traced update checks its guards once for all of them.
         """
-        return new_batch(update_on_each(self._call, batches), torch.Size())
+        each = list_batches(batches)
+        with nullcontext() if self._traced is None else self._traced.undisturbed():
+            return new_batch(update_on_each(self._call, each, batches), torch.Size())
+
+    def _try_compiling(self) -> None:
+        """Compile from now on, or say in one line why not."""
+        self._traced = TracedUpdate(self, compile=True, cudagraphs=False, insists=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The count of calls and float16's scale. Save it beside the loss's and the optimisers' own."""

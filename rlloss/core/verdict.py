@@ -19,12 +19,14 @@ _PASSED = torch.zeros((), dtype=torch.int32, device="cpu")
 
 
 def verdict(
-    results: dict[str, Tensor], flag: Flag, objective: Tensor, size: Tensor, *, skips: bool, scale: Tensor | None
+    results: dict[str, Tensor], flag: Flag, sizes: list[Tensor], *, skips: bool, scale: Tensor | None
 ) -> Outcome:
-    """``size`` is finite if the objective and all gradients are. ``scale`` is float16's, which may be to blame."""
-    if not (skips or scale is not None or flag.checks) and can_read(size):  # All checks have raised by themselves.
-        return Outcome(results, _PASSED if math.isfinite(size) else _PASSED + 1, [NOT_FINITE])
-    spoilt, skipped, overflowed = ~size.isfinite(), None, None
+    """``sizes`` are the objective and the gradients' norms. ``scale`` is float16's, which may be to blame."""
+    objective, *norms = sizes
+    if not (skips or scale is not None or flag.checks) and can_read(objective):  # All checks have raised already.
+        return Outcome(results, _PASSED if math.isfinite(sum(map(Tensor.item, sizes))) else _PASSED + 1, [NOT_FINITE])
+    objective = objective.detach()
+    spoilt, skipped, overflowed = ~sum(norms, objective).isfinite(), None, None
     if scale is not None:
         skipped = overflowed = _on_any_rank(spoilt & objective.isfinite() & (scale > 1))
         spoilt, results["gradient_scale"] = spoilt & ~overflowed, scale.clone()
@@ -37,7 +39,7 @@ def verdict(
         flag.checks.append((spoilt, NOT_FINITE))
     if skipped is not None:
         results["skipped"] = skipped.float()
-    return Outcome(results, flag.code(size.device), flag.causes, skipped, overflowed)
+    return Outcome(results, flag.code(objective.device), flag.causes, skipped, overflowed)
 
 
 def _on_any_rank(flag: Tensor) -> Tensor:

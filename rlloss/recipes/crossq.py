@@ -20,6 +20,7 @@ from rlloss.training import (
     default_entropy,
     draw_batches,
     due_updates,
+    in_groups,
     make_buffer,
     mlp,
     training_bytes,
@@ -86,8 +87,8 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, actor, config.steps, random_frames=config.warmup_frames):
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             updates = due_updates(run, config)
-            for batch in draw_batches(buffer, len(updates)):
-                update(batch)
+            for batches in in_groups(draw_batches(buffer, len(updates))):
+                update.many(batches)
             if updates and run.logging:
-                run.record(loss.diagnostics(batch))
+                run.record(loss.diagnostics(batches[-1]))
         return run.finish(actor)

@@ -37,8 +37,7 @@ def train(config: Config) -> dict[str, Any]:
         loss = language.GRPOLoss(policy, reference, clip=(config.clip_low, config.clip_high), beta=config.beta)
         optimizer = run.adam(loss.trained_parameters(), config.lr)
         run.track(loss=loss, optimizer=optimizer)
-        options = {"micro_batches": config.micro_batches, "autocast": torch.bfloat16 if config.bfloat16 else None}
-        update = run.update(loss, optimizer, max_grad_norm=config.max_grad_norm, **options)
+        update = run.update(loss, optimizer, max_grad_norm=config.max_grad_norm, micro_batches=config.micro_batches)
         advantage = language.GroupAdvantage()
 
         for batch in run.completions():

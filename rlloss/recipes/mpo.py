@@ -19,6 +19,7 @@ from rlloss.training import (
     Spaces,
     draw_batches,
     due_updates,
+    in_groups,
     make_buffer,
     make_critics,
     mlp,
@@ -109,8 +110,8 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, actor, config.steps, random_frames=config.warmup_frames):
             buffer.extend(rollout.select(*kept).reshape(-1))
             updates = due_updates(run, config)
-            for batch in draw_batches(buffer, len(updates)):
-                update(batch)
+            for batches in in_groups(draw_batches(buffer, len(updates))):
+                update.many(batches)
             if updates and run.logging:
-                run.record(loss.diagnostics(batch))
+                run.record(loss.diagnostics(batches[-1]))
         return run.finish(actor)

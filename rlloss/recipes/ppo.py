@@ -13,6 +13,7 @@ from rlloss.training import (
     RunConfig,
     Share,
     Widths,
+    in_groups,
     make_policy,
     make_value,
     minibatches,
@@ -85,8 +86,8 @@ def train(config: Config) -> dict[str, Any]:
             scale_rewards(rollout, returns, config.gamma)
             gae(rollout)
             run.anneal(optimizer, config.lr)
-            for batch in minibatches(rollout.select(*loss.in_keys), config.batch_size, config.epochs):
-                update(batch)
+            for batches in in_groups(minibatches(rollout.select(*loss.in_keys), config.batch_size, config.epochs)):
+                update.many(batches)
             if run.logging:
                 run.record(loss.diagnostics(rollout))
             if not run.spaces.pixels:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import rlloss
 from rlloss.modules import DeterministicActor
 from rlloss.recipes.parts.pixels import Observing, PixelConfig
-from rlloss.training import Ceiling, Run, Spaces, due_updates, mlp
+from rlloss.training import Ceiling, Run, Spaces, due_updates, in_groups, mlp
 
 __all__ = ["Config", "train"]
 
@@ -76,8 +76,8 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, explorer, config.steps, random_frames=config.warmup_frames):
             observing.store(buffer, rollout)
             updates = due_updates(run, config)
-            for batch in observing.batches(buffer, len(updates)):
-                update(batch)
+            for batches in in_groups(observing.batches(buffer, len(updates))):
+                update.many(batches)
             if updates and run.logging:
-                run.record(loss.diagnostics(batch))
+                run.record(loss.diagnostics(batches[-1]))
         return run.finish(policy)

@@ -21,6 +21,7 @@ from rlloss.training import (
     Widths,
     draw_batches,
     due_updates,
+    in_groups,
     make_buffer,
     scale_rewards,
 )
@@ -119,8 +120,8 @@ def train(config: Config) -> dict[str, Any]:
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             scale_rewards(rollout, returns, config.gamma)  # For its statistics: the buffer keeps the raw rewards.
             updates, scale = due_updates(run, config), returns.std.clamp_min(1e-2).float()
-            for batch in draw_batches(buffer, len(updates)):
-                update(batch.set(("next", "reward"), batch["next", "reward"] / scale))
+            for batches in in_groups(draw_batches(buffer, len(updates))):
+                update.many([batch.set(("next", "reward"), batch["next", "reward"] / scale) for batch in batches])
             if updates and run.logging:
-                run.record({**loss.diagnostics(batch), "reward_scale": scale})
+                run.record({**loss.diagnostics(batches[-1]), "reward_scale": scale})
         return run.finish(actor)

@@ -24,6 +24,7 @@ from rlloss.training.off_policy import (
 )
 from rlloss.training.on_policy import make_policy, make_value, minibatches, scale_rewards
 from rlloss.training.run import Run
+from rlloss.training.updating import in_groups
 from rlloss.training.workers import collect_in_workers
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "due_updates",
     "evaluate",
     "group_runs",
+    "in_groups",
     "load_function",
     "make_buffer",
     "make_critics",

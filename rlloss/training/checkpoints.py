@@ -90,11 +90,10 @@ class Updates(dict[str, Update]):
     _stored: Mapping[str, Any] = {}
     _calls = 0
 
-    def add(self, prefix: str, update: Update) -> str:
+    def add(self, prefix: str, update: Update) -> None:
         name = f"{prefix}#{sum(name.rpartition('#')[0] == prefix for name in self)}"
         self[name] = update
         update.load_state_dict(self._stored.get(name, {"calls": self._calls}))
-        return name
 
     def resume(self, stored: Mapping[str, Any] | None, calls: int) -> None:
         """``calls`` is each one's count if the checkpoint holds none."""

@@ -12,13 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
 
+import tyro
+
 from rlloss import migrations
 from rlloss.training.limits import Copies, Count, Limits, Widths, training_bytes
 
 if TYPE_CHECKING:
     Importable: TypeAlias = Any
+    Choice: TypeAlias = bool | None
 else:
     Importable = str  # What the command line can parse. From Python, the object itself will do too.
+    # Two flags. Without either it is None, and the run chooses.
+    Choice = Annotated[bool, tyro.conf.arg(help_behavior_hint="(default: as the run sees fit)")]
 
 
 class RunError(Exception):
@@ -52,10 +57,13 @@ class RunConfig:
     """The run's folder; by default runs/RECIPE-ENV-seedSEED."""
     device: str = "cpu"
     """Where the networks and the data live, such as cuda."""
-    compile: bool = False
-    """Compile each whole update, and the acting policy. The first run takes a minute or more to start."""
+    compile: Choice = None
+    """Compile each whole update and the acting policy, or refuse what cannot be. By default a run compiles whatever it
+    can and calls often enough to gain."""
     cudagraphs: bool = False
     """Capture each update as a CUDA graph."""
+    bfloat16: bool = False
+    """Run the updates' forward passes in bfloat16, which pays only on hardware for it. Weights stay in float32."""
     resume: bool = False
     """Continue the run in the folder from its checkpoint."""
     tensorboard: bool = False
@@ -174,6 +182,7 @@ ADJUSTABLE = {field.name for field in dataclasses.fields(RunConfig)} - {
     "raw_env",
     "scale_actions",
     "frame_stacks",
+    "bfloat16",
     "seed",
     "save_log",
 }

@@ -48,9 +48,10 @@ class Metrics:
             except (ImportError, NotImplementedError) as error:
                 raise RunError(f"--logger {logger} cannot be used: {error}") from error
 
-    def record(self, metrics: Mapping[str, Any]) -> None:
+    def record(self, metrics: Mapping[str, Any], calls: int = 1) -> None:
+        """``metrics`` may be the means of so many ``calls``."""
         for name, value in metrics.items():
-            self._pending[name].append(value.detach() if getattr(value, "requires_grad", False) else value)
+            self._pending[name] += [value.detach() if getattr(value, "requires_grad", False) else value] * calls
 
     def write(self, frames: int) -> dict[str, float]:
         """Write the means, read back from the device in one transfer. A non-finite loss is an error."""

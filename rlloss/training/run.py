@@ -42,6 +42,7 @@ from rlloss.training.metrics import Metrics
 from rlloss.training.overrides import set_coefficients
 from rlloss.training.processes import Processes
 from rlloss.training.saving import save_policy
+from rlloss.training.updating import STEPS_WORTH_COMPILING, ObservedStep, RunUpdate
 
 LOG_POINTS = 100
 
@@ -63,7 +64,7 @@ class Run:
     def __init__(self, recipe: str, config: RunConfig) -> None:
         self.recipe, self.config, self.folder = recipe, config, folder_of(recipe, config)
         self.frames, self.logging, self._opened = 0, False, False
-        self._resumed_at, self._labelled = 0, False
+        self._resumed_at, self._total, self._labelled = 0, 0, False
         self._policy: nn.Module | None = None
         self.env_settings = EnvSettings("")
         self._components: dict[str, Any] = {"experience": Experience()} if config.save_log else {}
@@ -101,7 +102,6 @@ class Run:
             exits.enter_context(across_ranks())
             exits.callback(OPEN_RUN.reset, OPEN_RUN.set(self))
             exits.callback(self._metrics.close)
-            exits.callback(self._updates.clear)  # NCCL cannot close a group while a graph that uses it is alive.
             torch.manual_seed(config.seed)
             self._exits = exits.pop_all()
         return self
@@ -185,34 +185,26 @@ class Run:
         fused = self.device.type in ("cpu", "cuda")
         return torch.optim.Adam(parameters, rate, fused=fused, capturable=capture, **options)
 
-    def update(self, loss: Loss, optimizer: Any, **options: Any) -> Callable[[TensorDictBase], TensorDictBase]:
-        """An :class:`~rlloss.Update` that follows ``--compile`` and ``--cudagraphs``, and records its metrics.
+    def update(self, loss: Loss, optimizer: Any, **options: Any) -> RunUpdate:
+        """An :class:`~rlloss.Update` that follows the run's flags, calls the callbacks and records its metrics.
 
         ``options`` are its other arguments, and a ``prefix`` for the metrics' names. Checkpoints hold its state.
         """
-        prefix = options.pop("prefix", "")
-        update = Update(loss, optimizer, compile=self.config.compile, cudagraphs=self.config.cudagraphs, **options)
+        config, prefix = self.config, options.pop("prefix", "")
+        options = {"autocast": torch.bfloat16 if config.bfloat16 else None, **options}
+        update = Update(loss, optimizer, compile=bool(config.compile), cudagraphs=config.cudagraphs, **options)
         groups = [group for each in update.optimizers for group in each.param_groups]
         self._trained.update(p for group in groups for p in group["params"])
-        name = self._updates.add(prefix, update)
-        return self.observed(loss, lambda batch: self._updates[name](batch), prefix=prefix)
+        self._updates.add(prefix, update)
+        # NCCL cannot close a group while a graph that uses it is alive.
+        self._exits.callback(setattr, update, "_traced", None)
+        return RunUpdate(self, update, prefix, decides=config.compile is None and not config.cudagraphs)
 
     def observed(
         self, loss: Loss, step: Callable[[TensorDictBase], TensorDictBase], *, prefix: str = ""
     ) -> Callable[[TensorDictBase], TensorDictBase]:
         """``step``, any update of ``loss``, with the callbacks around it and its metrics recorded."""
-
-        def observed_step(batch: TensorDictBase) -> TensorDictBase:
-            self._actions.check_data(batch, resumes=self._resumes)
-            for callback in self.callbacks:
-                callback.before_update(self, loss, batch)
-            out = step(batch)
-            self._metrics.record({prefix + name: x for name, x in out.items()} if prefix else out)
-            for callback in self.callbacks:
-                callback.after_update(self, loss, batch, out)
-            return out
-
-        return observed_step
+        return ObservedStep(self, loss, step, prefix)
 
     def anneal(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
         """Set the learning rate to what is left of ``lr`` on a straight line to zero."""
@@ -327,7 +319,7 @@ class Run:
         """
         if not self._opened:
             self._open()
-        hidden = not (self.config.progress and self.writes)
+        self._total, hidden = total, not (self.config.progress and self.writes)
         name = f"{self.recipe} {self.config.env}".strip()
         with (
             StopOnSignal() as stop,
@@ -368,7 +360,10 @@ class Run:
         env.set_seed(self.seed(1))
         torch.manual_seed(self.seed(0))
         warm_up = size * -(-max(0, random_frames - self.frames) // (size * count))
-        acting = CompiledPolicy(policy) if self.config.compile and hasattr(policy, "in_keys") else policy
+        acting, asked = policy, self.config.compile
+        calls = (self.config.frames - max(self.frames, random_frames)) // (count * env.batch_size.numel())
+        if hasattr(policy, "in_keys") and (calls >= STEPS_WORTH_COMPILING if asked is None else asked):
+            acting = CompiledPolicy(policy, insists=bool(asked))
         collector = make_collector(env, acting, size, random_frames=warm_up, device=self.device)
         self._exits.callback(collector.shutdown, close_env=False)
         batches, episodes = iter(collector), EpisodeNumbers(env.batch_size.numel(), resumed_at, self.device)

@@ -17,6 +17,7 @@ from rlloss.training.limits import Ceiling, Copies, Limits, Rows, Share, Widths
 from rlloss.training.networks import mlp, on_policy_actor, orthogonal
 from rlloss.training.on_policy import minibatches, scale_rewards
 from rlloss.training.run import Run
+from rlloss.training.updating import in_groups
 
 __all__ = ["PIXELS", "CuriosityConfig", "convolutions", "feature_size", "input_shape", "make_policy", "train_with"]
 
@@ -204,8 +205,8 @@ def train_with(recipe: str, config: CuriosityConfig, make_curiosity: Callable[[A
                 streams(intrinsic(rollout))
                 if config.anneal:
                     run.anneal(optimizer, config.lr)
-                for batch in minibatches(rollout.select(*loss.in_keys), config.batch_size, config.epochs):
-                    update(batch)
+                for batches in in_groups(minibatches(rollout.select(*loss.in_keys), config.batch_size, config.epochs)):
+                    update.many(batches)
                 if run.logging:
                     run.record(loss.diagnostics(rollout))
                     run.record({"intrinsic_reward": rollout["next", "intrinsic_reward"].mean()})

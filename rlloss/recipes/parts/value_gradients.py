@@ -19,6 +19,7 @@ from rlloss.training.limits import Capacity, Ceiling, Copies, Count, Rows, Share
 from rlloss.training.networks import mlp
 from rlloss.training.off_policy import TRANSITION, draw_batches, due_updates, make_buffer
 from rlloss.training.run import Run
+from rlloss.training.updating import in_groups
 
 __all__ = [
     "OneStepConfig",
@@ -173,8 +174,8 @@ def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -
         if is_warming_up(run, config):
             model.standardize(buffer[:])
         updates = due_updates(run, config)
-        for batch in draw_batches(buffer, len(updates)):
-            update(batch)
+        for batches in in_groups(draw_batches(buffer, len(updates))):
+            update.many(batches)
         if updates and config.kl_coeff:
             loss["kl"].adapt(buffer.sample())
         if updates and run.logging:

@@ -1,5 +1,6 @@
 """Gymnasium environments as one batched TorchRL environment."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlloss.training.envs.spaces import Spaces as Spaces
 from rlloss.training.envs.vector import InTurn, InWorkers
 
 FLAGS = ("done", "terminated", "truncated")
+_total = np.add.reduce  # Without the Python around ndarray.sum.
 
 
 class EnvError(RunError):
@@ -76,21 +78,21 @@ class GymBatch(EnvBase):
         self._action_space: Any = self.copies[0].action_space
         #: Whether any episode has begun.
         self.has_started = False
+        self._on_cpu, self._state_keys = self.device.type == "cpu", (*FLAGS, "is_init", spaces.observation_key)
         self._set_seed(seed)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seeds: list[int | None] = np.random.SeedSequence(seed).generate_state(self._count).tolist()
 
     def _tensor(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(x) if self.device.type == "cpu" else torch.from_numpy(x).to(self.device)
+        return torch.from_numpy(x) if self._on_cpu else torch.from_numpy(x).to(self.device)
 
     def _state(self, is_init: np.ndarray | None, terminated: np.ndarray, truncated: np.ndarray) -> TensorDict:
         """``None`` stands for a step in which nothing starts or ends."""
         flags = self._no_flags
         if is_init is not None:
             flags = self._tensor(np.stack([terminated | truncated, terminated, truncated, is_init])[..., None]).unbind()
-        entries = dict(zip((*FLAGS, "is_init"), flags, strict=True))
-        entries[self.spaces.observation_key] = self._tensor(self._observation.copy())
+        entries = dict(zip(self._state_keys, (*flags, self._tensor(self._observation.copy())), strict=True))
         if self.spaces.vector_size:
             entries["observation"] = self._tensor(self._vector.copy())
         if self.spaces.masked:
@@ -115,7 +117,7 @@ class GymBatch(EnvBase):
         """Nothing reads the state after a termination, so that alone may be anything."""
         masks_allow = not self.spaces.masked or self._mask.any(-1).all()
         vector = self._vector if self.spaces.pixels else self._observation
-        if masks_allow and np.isfinite(reward.sum() + vector.sum()):
+        if masks_allow and math.isfinite(_total(reward, None) + _total(vector, None)):
             return
         problems = {
             "a reward that is not finite": ~np.isfinite(reward),
@@ -149,12 +151,12 @@ class GymBatch(EnvBase):
             return actions.reshape(-1, *space.shape) + space.start
         if self.spaces.discrete:
             return ((actions.argmax(-1) if actions.ndim > 1 else actions) + space.start).tolist()
-        if not np.isfinite(actions).all():
+        if not (math.isfinite(_total(actions, None)) or np.isfinite(actions).all()):
             raise RunError("The policy gave a non-finite action.")
         if self.spaces.units:
             actions = self._scale[0] + self._scale[1] * actions.reshape(self._count, -1)
         actions = np.minimum(np.maximum(actions.reshape(-1, *space.shape), space.low), space.high)
-        return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype)
+        return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype, copy=False)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Uniformly random actions, among the legal ones."""

@@ -39,6 +39,8 @@ class LanguageConfig(RunConfig):
     """Make each update from so many pieces of the batch, in less memory."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass, in less memory."""
+    compile: bool = False
+    """Not possible, since completions differ in length."""
     bfloat16: bool = False
     """Run the forward passes in bfloat16. Trained weights stay in float32."""
     eval_episodes: Copies = 256

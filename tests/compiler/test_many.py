@@ -1,0 +1,73 @@
+"""``update.many`` checks a graph's guards once, and is still the same as its calls."""
+
+import types
+
+import pytest
+import torch
+from torch import optim
+
+import rlloss
+from rlloss.compiler.guards import Guards
+from tests.compiler.test_guards import Fit, both, data, graph_calls, updater
+
+
+def rounds(update, between):
+    for start in range(0, 12, 3):
+        update.many([data(step) for step in range(start, start + 3)])
+        yield update
+        between()
+
+
+def test_a_change_between_two_rounds_is_followed():
+    def program(compile):
+        settings = types.SimpleNamespace(beta=1.0)
+        update = updater(Fit(lambda: settings.beta), compile)
+
+        def between():
+            settings.beta = 3.0 - settings.beta
+            update.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+        return rounds(update, between)
+
+    assert graph_calls(both(program)) == 10
+
+
+def test_a_change_by_a_step_hook_is_followed_within_a_round():
+    def program(compile):
+        settings = types.SimpleNamespace(beta=1.0)
+        update = updater(Fit(lambda: settings.beta), compile)
+        update.optimizers[0].register_step_post_hook(lambda *_: setattr(settings, "beta", 3.0 - settings.beta))
+        return rounds(update, lambda: None)
+
+    both(program)
+
+
+def test_a_learning_rate_that_the_graph_lowers_is_followed_within_a_round():
+    def program(compile):
+        loss, rate = Fit(), torch.tensor(0.1)
+        optimizer = optim.SGD(loss.net.parameters(), rate)
+        return rounds(rlloss.Update(loss, optimizer, compile=compile, after_step=[lambda: rate.mul_(0.5)]), int)
+
+    assert graph_calls(both(program)) == 11
+
+
+def test_a_batch_of_another_shape_in_a_round_leaves_its_own_gradient():
+    def program(compile):
+        update = updater(Fit(), compile)
+        for _ in range(2):
+            update.many([data(0), data(1), data(2)[:5]])
+            yield update
+
+    assert graph_calls(both(program)) == 4
+
+
+def test_a_refused_batch_ends_the_round_and_its_trust(monkeypatch):
+    update, checks, change = updater(Fit(), "replay"), [], Guards.change
+    update(data(0))
+    monkeypatch.setattr(Guards, "change", lambda guards: checks.append(guards) or change(guards))
+    with pytest.raises(rlloss.BatchError):
+        update.many([data(1), data(2), data(3) * torch.nan, data(4)])
+    assert (len(checks), update.calls) == (1, 3)
+    update(data(4))
+    update(data(5))
+    assert len(checks) == 3
