@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from rlloss.cli import main
 from rlloss.recipes import RunError, evaluate, export_run, load_policy, sac
@@ -79,6 +80,28 @@ def test_a_log_of_ones_own_must_be_scaled(env, tmp_path):
         with pytest.raises(RunError, match=r"run\.scale_actions"):
             update(rows)
         assert update(rows.set("action", run.scale_actions(rows["action"])))["mean"] == -0.25
+
+
+@pytest.mark.parametrize(("low", "high"), [(100, 600), (-2, 2), (-0.02, 0.02), (0, 1)])
+@pytest.mark.parametrize("added", ["log", "scaled log", "imagined"])
+def test_a_log_that_joins_the_buffer_later_must_be_scaled(low, high, added, tmp_path, monkeypatch):
+    env, share = named(monkeypatch, lambda: Echo(actions=Box(low, high, (1,)))), torch.linspace(0, 1, 20)[:, None]
+    with own_run(env, tmp_path) as run:
+        collecting, buffer = run.make_env(1), TensorDictReplayBuffer(storage=LazyTensorStorage(99))
+        run.track(buffer=buffer)
+        update = run.observed(None, lambda batch: TensorDict(rows=torch.tensor(len(batch))))
+        for rollout in run.collect(collecting, constant(0.01), steps=3):
+            buffer.extend(rollout.select("action").reshape(-1))
+            assert update(buffer[:])["rows"] == run.frames
+        actions = 2 * share - 1 if added == "imagined" else low + (high - low) * share
+        buffer.extend(
+            TensorDict(action=run.scale_actions(actions) if added == "scaled log" else actions, batch_size=20)
+        )
+        if added == "log":
+            with pytest.raises(RunError, match=r"20 rows of 'buffer' are not from.*run\.scale_actions"):
+                update(buffer[:])
+        else:
+            assert update(buffer[:])["rows"] == 26
 
 
 @pytest.mark.parametrize(
