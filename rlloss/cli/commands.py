@@ -168,7 +168,9 @@ def compare(runs: list[Path], /, picture: Path = Path("comparison.png"), metric:
     print(f"Picture: {picture}")
 
 
-def inspect(log: Path, /, columns: tuple[str, ...] = (), reward: str = "", decimal_comma: bool = False) -> None:
+def inspect(
+    log: Path, /, columns: tuple[str, ...] = (), reward: str = "", decimal_comma: bool = False, time_limit: int = 0
+) -> None:
     """Show what rlloss understands of a log.
 
     Args:
@@ -178,9 +180,10 @@ def inspect(log: Path, /, columns: tuple[str, ...] = (), reward: str = "", decim
             outside, such as the weather), time (a regular clock, which sorts the rows) and order (which only sorts).
         reward: reward(state, action, next_state), as module:function.
         decimal_comma: Read 1,234 in a table as 1.234, where no cell settles the decimal mark.
+        time_limit: If one flag marks both kinds of ending: episodes of this many steps are truncated.
     """
     with log_errors():
-        found = open_log(log, parse_columns(columns), decimal_comma)
+        found = open_log(log, parse_columns(columns), decimal_comma, time_limit=time_limit)
     if function := load_function("reward", reward, spaces_of(found), torch.device("cpu")):
         relabel(found.rows, function)
     print(describe(found))

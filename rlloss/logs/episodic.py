@@ -2,8 +2,7 @@
 
 import json
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,26 +24,35 @@ def minari_by_id(path: Path) -> Path:
     return folder
 
 
-def _parts(name: str, x: Any, space: dict[str, Any]) -> Iterator[tuple[str, np.ndarray | None]]:
-    """The parts of ``x``, each flattened as Gymnasium does it, or ``None`` for one that a recipe would not observe.
+def _distinct(x: Any) -> set[bytes]:
+    return {np.asarray(row).tobytes() for row in x}
+
+
+def _parts(name: str, x: Any, space: dict[str, Any]) -> Iterator[tuple[str, np.ndarray | set[bytes]]]:
+    """The parts of ``x``, each flattened as Gymnasium does it, or its distinct values if no recipe would observe it.
 
     ``space`` is Minari's description, which keeps a dictionary's order. The space that Minari rebuilds does not.
     """
     check_levels(name, name.count("/"))
     if space["type"] in ("Dict", "Tuple"):
         inner = space["subspaces"] if space["type"] == "Dict" else dict(enumerate(space["subspaces"]))
-        unseen = ["direction", "mission"] if list(inner) == ["direction", "image", "mission"] else ["action_mask"]
+        is_minigrid = list(inner) == ["direction", "image", "mission"]
         for key, each in inner.items():
-            yield from [(f"{name}/{key}", None)] if key in unseen else _parts(f"{name}/{key}", x[key], each)
+            if key == "action_mask":
+                yield f"{name}/{key}", _distinct(x[key])
+            elif not (is_minigrid and key == "direction"):  # Its view turns with the agent.
+                yield from _parts(f"{name}/{key}", x[key], each)
     elif space["type"] in ("Discrete", "MultiDiscrete"):
         counts, codes = np.ravel(space.get("nvec") or space["n"]), np.reshape(x, (len(x), -1))
         codes = codes - np.ravel(space.get("start", 0))
         yield name, np.concatenate([codes[:, i, None] == np.arange(n) for i, n in enumerate(counts)], 1)
     else:
-        yield name, np.reshape(x, (len(x), -1)) if space["type"] in ("Box", "MultiBinary") else None
+        yield name, np.reshape(x, (len(x), -1)) if space["type"] in ("Box", "MultiBinary") else _distinct(x)
 
 
-def _minari_arrays(episode: Any, spaces: dict[str, Any], places: dict[str, slice | None]) -> dict[str, np.ndarray]:
+def _minari_arrays(
+    episode: Any, spaces: dict[str, Any], places: dict[str, slice], unseen: dict[str, set[bytes]]
+) -> dict[str, np.ndarray]:
     arrays = {"rewards": episode.rewards, "terminations": episode.terminations, "truncations": episode.truncations}
     for role, space in spaces.items():
         if role == "actions" and space["type"] not in ("Dict", "Tuple"):
@@ -52,8 +60,11 @@ def _minari_arrays(episode: Any, spaces: dict[str, Any], places: dict[str, slice
             continue
         kept, start = [], 0
         for name, x in _parts(role, getattr(episode, role), space):
-            places[name] = None if x is None else slice(start, start := start + x.shape[1])
-            kept += [] if x is None else [x]
+            if isinstance(x, set):
+                unseen.setdefault(name, set()).update(x)
+            else:
+                places[name] = slice(start, start := start + x.shape[1])
+                kept.append(x)
         if not kept:
             raise LogError(f"{role!r} holds no numbers: its space is {space['type']}.")
         arrays[role] = np.concatenate(kept, 1)
@@ -67,7 +78,7 @@ def _minari_arrays(episode: Any, spaces: dict[str, Any], places: dict[str, slice
     return arrays | {"observations": seen[:-1], "next_observations": seen[1:], BREAKS: last}
 
 
-def minari_columns(folder: Path) -> Columns:
+def minari_columns(folder: Path, given: Container[str]) -> Columns:
     """The parts of a dictionary are side by side in ``observations``, and apart as ``observations/NAME``."""
     dataset = require("minari", "offline").MinariDataset(folder)
     serialize, stored = (
@@ -79,11 +90,12 @@ def minari_columns(folder: Path) -> Columns:
         for kind in ("observation", "action")
     }
     arrays: dict[str, np.ndarray] = {}
-    places: dict[str, slice | None] = {}
+    places: dict[str, slice] = {}
+    unseen: dict[str, set[bytes]] = {}
     filled = 0
     for episode in dataset.iterate_episodes():
         steps = len(episode.rewards)
-        for name, x in _minari_arrays(episode, spaces, places).items():
+        for name, x in _minari_arrays(episode, spaces, places, unseen).items():
             if name not in arrays:  # Filled in place: joining the episodes afterwards would hold them twice.
                 dtype = np.float32 if x.dtype.kind == "f" or name == "rewards" else x.dtype
                 arrays[name] = np.empty((dataset.total_steps, *x.shape[1:]), dtype)
@@ -95,11 +107,15 @@ def minari_columns(folder: Path) -> Columns:
         raise LogError("The Minari dataset has no episodes.")
     if filled != dataset.total_steps:
         raise LogError(f"The Minari dataset ends at row {filled} of {dataset.total_steps}. {CUT_OFF}")
-    if unseen := [name for name, place in places.items() if place is None]:
-        warnings.warn(f"{unseen} are left out, as the recipes leave them out of an environment's.", stacklevel=2)
+    for name, values in unseen.items():
+        if len(values) > 1 and (role := name.partition("/")[0]) not in given:
+            raise LogError(
+                f"{name!r} changes within the dataset, and neither text nor an action mask is read. To learn without "
+                f"it, pass --columns {role}={role}"
+            )
     for name, place in places.items():
         for prefix in ("", "next_") if name.startswith("observations") else ("",):
-            if place is not None and "/" in name:
+            if "/" in name:
                 arrays[prefix + name] = arrays[prefix + name.partition("/")[0]][:, place]
     return {name: partial(arrays.__getitem__, name) for name in arrays}
 

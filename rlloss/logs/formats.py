@@ -47,11 +47,11 @@ def open_columns(path: Path, given: Mapping[str, str | Sequence[str]], decimal_c
                 features = open_lerobot(path, table)
                 source = Source(table, lerobot_roles(table.names, features, "observations" in given))
             elif path.is_dir():
-                source = Source(_folder(path))
+                source = Source(_folder(path, given))
             elif path.exists():
                 source = _file(path, given, decimal_comma, held)
             else:
-                source = Source(minari_columns(minari_by_id(path)))
+                source = Source(minari_columns(minari_by_id(path), given))
         check_columns(sum(1 for _ in source.columns))
         yield source
 
@@ -99,7 +99,7 @@ def _file(path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: b
         raise LogError("The file is empty.")
     if head.startswith(b"\x89HDF") or head[512:].startswith(b"\x89HDF"):
         if path.name == "main_data.hdf5" and (path.parent / "metadata.json").exists():
-            return Source(minari_columns(path.parent))
+            return Source(minari_columns(path.parent, given))
         return _hdf5(held.enter_context(require("h5py", "offline").File(path, "r")), "observations" in given)
     names = []
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -128,7 +128,7 @@ def _file(path: Path, given: Mapping[str, str | Sequence[str]], decimal_comma: b
     return Source(table, lerobot_roles(table.names, {}, "observations" in given))
 
 
-def _folder(path: Path) -> Columns:
+def _folder(path: Path, given: Mapping[str, str | Sequence[str]]) -> Columns:
     for folder in (path, path / "storage"):
         if (folder / "storage_metadata.json").exists():
             return _tensordict(_filled_rows(folder))
@@ -138,7 +138,7 @@ def _folder(path: Path) -> Columns:
         return imitation_columns(path)
     for folder in (path / "data", path):
         if (folder / "metadata.json").exists():
-            return minari_columns(folder)
+            return minari_columns(folder, given)
     advice = "A run's folder holds experience.npz if it ran with --save-log: name that file."
     raise LogError(f"The folder is not {FORMATS}. {advice if (path / 'config.json').exists() else ''}".strip())
 

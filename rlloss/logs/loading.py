@@ -57,6 +57,7 @@ def load_log(
     columns: Mapping[str, str | Sequence[str]] | None = None,
     reward: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
     decimal_comma: bool = False,
+    time_limit: int = 0,
 ) -> TensorDict:
     """Read a log as ``[N]`` transitions with TorchRL's keys, in float32 and on the CPU.
 
@@ -81,11 +82,13 @@ def load_log(
         reward: ``reward(state, action, next_state)``, which replaces the file's rewards or stands in for them. Its
             arguments are batches, and can be indexed by a column's name. A state includes the exogenous columns.
         decimal_comma: Read 1,234 in a table as 1.234. It is needed only if no cell settles the decimal mark.
+        time_limit: For a log with one flag for both kinds of ending: episodes of this many steps are truncated, and
+            shorter ones terminate.
 
     Raises:
         LogError: The log cannot be used. The message names the column and the row, counted from 0.
     """
-    log = open_log(path, columns, decimal_comma, observation_spec, action_spec)
+    log = open_log(path, columns, decimal_comma, observation_spec, action_spec, time_limit=time_limit)
     if reward is None:
         log.require_rewards(path)
     else:
@@ -101,6 +104,7 @@ def open_log(
     action_spec: Any = None,
     *,
     check_order: bool = True,
+    time_limit: int = 0,
 ) -> Log:
     """As ``load_log``. Without ``check_order``, rows whose order or clock is in doubt are taken as they come."""
     given = columns or {}
@@ -117,12 +121,14 @@ def open_log(
         resets = steps.resets(blocks)
         late = steps.after_termination(blocks)
         terminated, truncated, in_order = read_ends(blocks, check_order)
-        if not in_order:  # Each environment that takes turns has a last row.
+        if check_order and not in_order:  # Each environment that takes turns has a last row.
             lasts = slice(-steps.environments(blocks), None)
             truncated[lasts] |= ~terminated[lasts]
-        if "terminals" in blocks and "terminals" not in given and _has_one_flag(blocks):
-            limited = steps.time_limits(terminated, truncated, late, blocks["terminals"])
+        if time_limit:
+            limited = _at_time_limit(blocks, terminated | truncated, resets | late, in_order, time_limit)
             terminated, truncated = terminated & ~limited, truncated | limited
+        if "terminals" not in given and _has_one_flag(blocks) and not truncated[~late].any():
+            steps.refuse_time_limits(terminated, resets | late, blocks["terminals"])
         if not in_order and "exogenous" in blocks and "next_exogenous" not in blocks:
             raise LogError("Exogenous columns need rows in order. Name the columns for 'time' and 'episodes'.")
         roles = {role: block.layout for role, block in blocks.items()}
@@ -157,9 +163,24 @@ def _read(
 
 def _has_one_flag(blocks: dict[str, Block]) -> bool:
     """Whether the file is imitation's, LeRobot's or robomimic's, which mark a time limit as they do a termination."""
+    if "terminals" not in blocks:
+        return False
     imitation = BREAKS in blocks and blocks[BREAKS].layout[0][0] == "indices"
     flag = blocks["terminals"].layout[0][0]
     return imitation or flag == "next.done" or (flag == "dones" and steps.are_demonstrations(blocks))
+
+
+def _at_time_limit(
+    blocks: dict[str, Block], ends: np.ndarray, no_steps: np.ndarray, in_order: bool, limit: int
+) -> np.ndarray:
+    if "timeouts" in blocks:
+        raise LogError(f"{blocks['timeouts']} already marks the time limits. Leave out --time-limit.")
+    if not in_order:
+        raise LogError("--time-limit needs rows in order. Name the columns for 'time' and 'episodes'.")
+    limited = steps.at_time_limit(ends, no_steps, limit)
+    for block in (blocks[role] for role in ("next_observations", "next_exogenous") if role in blocks):
+        block.refuse(~np.isfinite(block.values) & limited[:, None], "a time limit needs what was observed after it.")
+    return limited
 
 
 def _check_shapes(blocks: dict[str, Block]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-import warnings
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,16 @@ DEMO, SUCCESSES = "demo", "rewarded dones"
 EPISODE_LABELS = ("episode_index", DEMO)
 
 
-def _without_cameras(observations: list[str], cameras: list[str], named: bool) -> list[str]:
-    if cameras and not named:
-        warnings.warn(f"The cameras {cameras} are not among the observations, which are vectors.", stacklevel=2)
-    return [name for name in observations if name not in cameras]
+def _vectors(observations: list[str], others: list[str], named: bool) -> list[str]:
+    """The observations without the ``others``, cameras and text, which only the user may choose to do without."""
+    kept = [name for name in observations if name not in others]
+    if others and not named:
+        way = f"To learn without them, pass --columns {shlex.quote('observations=' + ','.join(kept))}"
+        raise LogError(
+            f"The dataset observes {others}, which are cameras or text, and a log's observations are vectors. "
+            + (way if kept else "Store features of them in a column, and name that with --columns observations=NAME")
+        )
+    return kept
 
 
 def open_lerobot(folder: Path, table: Table) -> dict[str, Any]:
@@ -45,11 +51,12 @@ def lerobot_roles(names: list[str], features: dict[str, Any], named: bool) -> di
     kinds = {name: feature.get("dtype") for name, feature in features.items()}
     cameras = [name for name, kind in kinds.items() if kind in ("video", "image")]
     cameras += [name for name in names if name.startswith("observation.image") and name not in kinds]
-    seen = [name for name in names if name.startswith("observation.") and kinds.get(name) != "string"]
+    seen = [name for name in names if name.startswith("observation.")]
+    text = [name for name in seen if kinds.get(name) == "string"]
     # Beside either of these, next.done is both kinds of ending.
     told_apart = {"next.terminated", "next.truncated"} & set(names)
     roles = {
-        "observations": _without_cameras(seen, cameras, named),
+        "observations": _vectors(seen, cameras + text, named),
         "actions": [] if "action" in names else [name for name in names if name.startswith("action.")],
         "terminals": [name for name in names if name == "next.done" and not told_apart],
         "episodes": ["episode_index"],
@@ -86,13 +93,14 @@ def robomimic_columns(
 
     columns: Columns = {name: partial(joined, name) for name in names if hasattr(first[name], "dtype")}
     seen = sorted(name for name in columns if name.startswith("obs/"))
+    cameras = [name for name in seen if first[name].ndim > 3]
+    if seen and cameras == seen and not named:
+        raise LogError(f"All its observations are images. Name one, as in --columns observations={seen[0]}.")
     roles = {
-        "observations": _without_cameras(seen, [name for name in seen if first[name].ndim > 3], named),
+        "observations": _vectors(seen, cameras, named),
         "terminals": [name for name in columns if name == "dones"],
         "episodes": [DEMO],
     }
-    if seen and not roles["observations"] and not named:
-        raise LogError(f"All its observations are images. Name one, as in --columns observations={seen[0]}.")
     columns[DEMO] = partial(np.repeat, np.arange(len(demos)), lengths)
     # robosuite's tasks end only in success, which is a sparse reward of 1. Two done modes flag every last step too.
     if "model_file" in first.attrs and {"dones", "rewards"} <= columns.keys():

@@ -1,7 +1,5 @@
 """Rows that are no steps: unused space, totals, resets, and what follows an episode's termination."""
 
-import warnings
-
 import numpy as np
 
 from rlloss.logs.columns import BREAKS, Block
@@ -124,11 +122,27 @@ def after_termination(blocks: dict[str, Block]) -> np.ndarray:
     return repeats & np.isin(runs, runs[lasts])
 
 
-def time_limits(terminated: np.ndarray, truncated: np.ndarray, late: np.ndarray, flags: Block) -> np.ndarray:
-    """The rows in which a format with one kind of flag marks a time limit: episodes pile up at the greatest length."""
-    lengths, found = np.diff(np.flatnonzero(terminated[~late]), prepend=-1), np.zeros(len(late), bool)
-    if len(lengths) < 3 or truncated[~late].any():
-        return found
+def _episode_lengths(ends: np.ndarray, no_steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each episode's last row, and its number of steps."""
+    return np.flatnonzero(ends & ~no_steps), np.diff(np.flatnonzero(ends[~no_steps]), prepend=-1)
+
+
+def at_time_limit(ends: np.ndarray, no_steps: np.ndarray, limit: int) -> np.ndarray:
+    """The rows that end an episode of ``limit`` steps."""
+    lasts, lengths = _episode_lengths(ends, no_steps)
+    if lengths.max(initial=0) > limit:
+        raise LogError(
+            f"The episode that ends in row {lasts[lengths.argmax()]} has {lengths.max()} steps, which is more than "
+            f"--time-limit {limit}."
+        )
+    return np.isin(np.arange(len(ends)), lasts[lengths == limit])
+
+
+def refuse_time_limits(terminated: np.ndarray, no_steps: np.ndarray, flags: Block) -> None:
+    """Refuse a flag for both kinds of ending if episodes pile up at the greatest length, as at a time limit."""
+    _, lengths = _episode_lengths(terminated, no_steps)
+    if len(lengths) < 3:
+        return
     longest, name = lengths == (limit := lengths.max()), flags.layout[0][0]
     if longest.all():
         raise LogError(
@@ -136,10 +150,7 @@ def time_limits(terminated: np.ndarray, truncated: np.ndarray, late: np.ndarray,
             f"and if the episodes do terminate, --columns terminals={name}"
         )
     if longest.sum() > 2 + 2 * (~longest & (lengths >= limit - 3)).sum():
-        warnings.warn(
-            f"{flags} ends {longest.sum()} of {len(lengths)} episodes after {limit} steps and none later, which is "
-            f"read as a time limit. If they do terminate, pass --columns terminals={name}",
-            stacklevel=2,
+        raise LogError(
+            f"{flags} ends {longest.sum()} of {len(lengths)} episodes after {limit} steps and none later. If that is "
+            f"a time limit, pass --time-limit {limit} and if they do terminate, --columns terminals={name}"
         )
-        found[np.flatnonzero(terminated & ~late)[longest]] = True
-    return found

@@ -94,6 +94,18 @@ def test_terminals_that_look_like_a_time_limit_are_refused(load):
     assert flags(load({"terminals": []}, **arrays), "truncated") == [0, 1, 2]
 
 
+def test_a_time_limit_is_refused_where_it_cannot_be_applied(tmp_path):
+    arrays = {"obs": STATES, **STEPS, "terminals": LAST}
+    for more, cause in (
+        ({"timeouts": np.zeros(6)}, "already marks the time limits"),
+        ({"next_obs": np.where(np.c_[LAST], np.nan, STATES + 1)}, "nan in row 2.*needs what was observed after it"),
+        ({"next_obs": STATES[[2, 3, 4, 5, 0, 1]]}, "needs rows in order"),
+    ):
+        np.savez(tmp_path / "log.npz", **arrays, **more)
+        with pytest.raises(LogError, match=cause):
+            load_log(tmp_path / "log.npz", time_limit=3)
+
+
 def test_the_rewards_of_the_following_step_are_not_read(load):
     later = {"next_observations": STATES + 1, "next_rewards": np.arange(2.0, 8), "next_terminals": np.ones(6)}
     log = load(observations=STATES, **STEPS, terminals=np.zeros(6), timeouts=LAST, **later)
@@ -184,5 +196,19 @@ def test_minigrids_text_is_left_out_as_in_the_environment(tmp_path, monkeypatch)
     prepared, raw = EnvSettings("MiniGrid-Empty-5x5-v0").make(), gymnasium.make("MiniGrid-Empty-5x5-v0")
     space = spaces.Dict({**raw.observation_space.spaces, "mission": spaces.Text(99)})
     name = as_dataset(space, [raw.reset(seed=0)[0]] * 3, tmp_path, monkeypatch)
-    with pytest.warns(UserWarning, match="observations/mission"):
-        np.testing.assert_array_equal(load_log(name)["observation"][0], prepared.reset(seed=0)[0])
+    np.testing.assert_array_equal(load_log(name)["observation"][0], prepared.reset(seed=0)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "values"),
+    [
+        ("goal", spaces.Text(9), ["left", "left", "right"]),
+        ("action_mask", spaces.MultiBinary(3), np.eye(3, dtype="i1")),
+    ],
+)
+def test_minaris_text_or_mask_that_changes_is_left_out_only_on_request(name, space, values, tmp_path, monkeypatch):
+    seen = [{"at": np.float32([i]), name: x} for i, x in enumerate(values)]
+    dataset = as_dataset(spaces.Dict({"at": spaces.Box(0, 9, (1,)), name: space}), seen, tmp_path, monkeypatch)
+    with pytest.raises(LogError, match=f"'observations/{name}' changes.*--columns observations=observations"):
+        load_log(dataset)
+    assert load_log(dataset, columns={"observations": "observations"})["next", "observation"].tolist() == [[1], [2]]

@@ -71,8 +71,12 @@ def test_lerobots_flag_on_episodes_of_one_length_needs_a_word(tmp_path):
 
 def test_lerobots_cameras_and_missing_files_are_named(tmp_path, capsys):
     lerobot(tmp_path, features={"observation.images.top": {"dtype": "video", "shape": [480, 640, 3]}})
-    with pytest.warns(UserWarning, match="observation.images.top"):
-        assert main(["inspect", str(tmp_path)]) == 0
+    way = "observations=observation.state,observation.environment_state"
+    with pytest.raises(LogError, match=rf"observation.images.top.*--columns {way}$"):
+        load_log(tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert way in capsys.readouterr().err
+    assert main(["inspect", str(tmp_path), "--columns", way]) == 0
     assert "Episodes: 3" in capsys.readouterr().out
     assert load_log(tmp_path, columns={"observations": "observation.state"})["observation"].shape == (7, 2)
     (tmp_path / "data/chunk-001/file-000.parquet").unlink()
@@ -110,8 +114,10 @@ def test_robomimic_without_observations_has_its_states(tmp_path):
 def test_robomimics_cameras_and_uneven_arrays_are_named(tmp_path):
     with h5py.File(robomimic(path := tmp_path / "log.hdf5", {0: [0, 1], 1: [0, 1]}), "a") as file:
         file["data/demo_0/obs/agentview_image"] = np.zeros((2, 4, 4, 3), np.uint8)
-    with pytest.warns(UserWarning, match="obs/agentview_image"):
-        assert load_log(path)["observation"].shape == (4, 3)
+    with pytest.raises(LogError, match=r"obs/agentview_image.*--columns observations=obs/object,obs/robot0_eef_pos$"):
+        load_log(path)
+    log = load_log(path, columns={"observations": ["obs/object", "obs/robot0_eef_pos"]})
+    assert log["next", "observation"].tolist() == [[x, x, -x] for x in (1, 2, 101, 102)]
     with pytest.raises(LogError, match="'obs/agentview_image' has 0 rows in data/demo_1, which has 2 actions"):
         load_log(path, columns={"observations": "obs/agentview_image"})
 
@@ -144,10 +150,16 @@ def test_lerobots_truncation_is_no_termination(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [1, 2])
-def test_lerobots_episodes_that_pile_up_at_one_length_met_a_time_limit(flags, tmp_path):
+def test_lerobots_episodes_that_pile_up_at_one_length_need_a_word(flags, tmp_path, capsys):
     lerobot(tmp_path, "v2.1", (9, 3, 9, 9, 4), flags)
-    with pytest.warns(UserWarning, match="3 of 5 episodes.*time limit"):
-        log = load_log(tmp_path)
+    for too_high in (0, 11 - flags):
+        with pytest.raises(LogError, match=f"3 of 5 episodes.*--time-limit {10 - flags} .*terminals=next.done"):
+            load_log(tmp_path, time_limit=too_high)
+    with pytest.raises(LogError, match=f"has {10 - flags} steps, which is more than --time-limit 5"):
+        load_log(tmp_path, time_limit=5)
+    assert main(["inspect", str(tmp_path), "--time-limit", str(10 - flags)]) == 0
+    assert "Episodes: 5, of which 2 terminate" in capsys.readouterr().out
+    log = load_log(tmp_path, time_limit=10 - flags)
     assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == [103 - flags, 404 - flags]
     assert log["next", "observation"][log["next", "truncated"][:, 0], 0].tolist() == [8, 208, 308]
     assert load_log(tmp_path, columns={"terminals": "next.done"})["next", "terminated"].sum() == 5
@@ -177,8 +189,7 @@ def test_robomimics_copy_of_the_last_observation_is_no_step(tmp_path):
         for demo in file["data"].values():
             for name, x in demo["obs"].items():
                 demo["next_obs"][name][-1] = x[-1]
-    with pytest.warns(UserWarning, match="time limit"):
-        log = load_log(path)
+    log = load_log(path, time_limit=6)
     assert log["observation"][log["next", "terminated"][:, 0], 0].tolist() == [101]
     assert log["next", "observation"][log["next", "truncated"][:, 0], 0].tolist() == [5, 205, 305]
     assert len(log) == 17

@@ -23,6 +23,7 @@ from rlloss.training.functions import load_function
 from rlloss.training.run import Run
 
 FEWEST_ROWS, FEWEST_EPISODES = 50, 20
+_MISREAD = "If the file is as it was, the release that began the run read it otherwise. Start a new run."
 
 
 class Data(NamedTuple):
@@ -43,11 +44,11 @@ class Data(NamedTuple):
 
 
 @contextmanager
-def log_errors() -> Iterator[None]:
+def log_errors(advice: str = "") -> Iterator[None]:
     try:
         yield
     except LogError as error:
-        raise RunError(str(error)) from error
+        raise RunError(f"{error}{advice}") from error
 
 
 def spaces_of(log: Log) -> Spaces:
@@ -61,9 +62,10 @@ def _open(run: Run, config: LogConfig) -> Log:
     """The log. Sets ``run.spaces``; without an environment the bounds are the log's extremes."""
     true = run.make_env(1, continuous=True).spaces.unscaled() if config.env else None
     specs = () if true is None else (Unbounded(true.observation_shape), true.action_spec)
-    with log_errors():
-        columns = parse_columns(config.columns)
-        log = open_log(config.data, columns, config.decimal_comma, *specs, check_order=config.check_order)
+    # The way out that an error names is another setting, which a resume cannot take.
+    with log_errors(f" ({_MISREAD})" if config.resume and not config.check_order else ""):
+        columns, options = parse_columns(config.columns), {"time_limit": config.time_limit}
+        log = open_log(config.data, columns, config.decimal_comma, *specs, check_order=config.check_order, **options)
         if not config.reward:
             log.require_rewards(config.data)
     if (count := len(log.rows)) < FEWEST_ROWS:
@@ -102,19 +104,29 @@ def read_data(run: Run, config: LogConfig) -> Data:
     return Data(window.stack(rows, resting_action(run.spaces)), as_read, log.in_order, functions)
 
 
-def identify(log: TensorDictBase) -> dict[str, Any]:
-    """What a checkpoint keeps of a log, to know it again."""
+def _digest(log: TensorDictBase, *keys: Any) -> str:
     digest = hashlib.sha256()
-    for key in ("observation", "action", ("next", "reward")):
-        digest.update(log[key].contiguous().numpy(force=True))
-    return {"transitions": len(log), "log_digest": digest.hexdigest()}
+    for key in keys:
+        if key in log.keys(True):
+            digest.update(log[key].contiguous().numpy(force=True))
+    return digest.hexdigest()
+
+
+def identify(log: TensorDictBase) -> dict[str, Any]:
+    """What a checkpoint keeps of a log, to know it again. Older ones lack the second digest."""
+    following = [("next", key) for key in ("observation", "exogenous", "terminated", "truncated")]
+    return {
+        "transitions": len(log),
+        "log_digest": _digest(log, "observation", "action", ("next", "reward")),
+        "outcome_digest": _digest(log, "exogenous", *following),
+    }
 
 
 def check_same_log(stored: dict[str, Any], log: TensorDictBase, path: str) -> None:
-    if stored["transitions"] != len(log):
-        raise RunError(f"{path} had {stored['transitions']} transitions when the run began, not {len(log)}.")
-    if stored["log_digest"] != identify(log)["log_digest"]:
-        raise RunError(f"{path} is not the log that the run began with: its values have changed.")
+    if (count := stored["transitions"]) != len(log):
+        raise RunError(f"{path} had {count} transitions when the run began, not {len(log)}. {_MISREAD}")
+    if any(stored.get(name, x) != x for name, x in identify(log).items()):
+        raise RunError(f"{path} is not the log that the run began with: its values have changed. {_MISREAD}")
 
 
 def relabel(log: TensorDictBase, reward: TransitionFunction) -> None:

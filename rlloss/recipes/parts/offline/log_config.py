@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from rlloss.training.config import RunConfig, RunError
 from rlloss.training.functions import FunctionSetting
-from rlloss.training.limits import Count, Widths
+from rlloss.training.limits import Count, Limits, Widths
 
 if TYPE_CHECKING:
     ColumnsSetting: TypeAlias = Any
@@ -45,8 +45,10 @@ class LogConfig(RunConfig):
     """The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch. See rlloss inspect --help."""
     decimal_comma: bool = False
     """Read 1,234 in a table as 1.234, where no cell settles the decimal mark."""
+    time_limit: Annotated[int, Limits(0)] = 0
+    """If one flag marks both kinds of ending: episodes of this many steps are truncated, and shorter ones terminate."""
     check_order: bool = True
-    """Refuse a log whose clock is uneven or whose rows seem mixed. Runs from before that check resume without it."""
+    """Read stamps as dates, and refuse an uneven clock or mixed rows. Runs from before that resume without it."""
     reward: FunctionSetting = ""
     """reward(state, action, next_state), as module:function, in place of the log's. It can read state["Heat"]."""
     history: Count = 1
