@@ -8,6 +8,7 @@ from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import CompositeDistribution
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent
+from torchrl.modules import GRUModule, LSTMModule
 
 from rlloss.batch.episodes import EpisodeKeys, finite_rows, read_terminated
 from rlloss.batch.missing_successors import complete_next, leave_out_lost
@@ -33,7 +34,7 @@ from rlloss.networks.scoring import (
 )
 from rlloss.plumbing.calls import memory_keys, recurrent
 from rlloss.plumbing.coefficients import note_capture
-from rlloss.plumbing.entries import fetch, scratch
+from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.faults import BatchError
 from rlloss.plumbing.freezing import walk
 from rlloss.plumbing.keys import Key, accepted, as_path, missing_key, under_next, unique
@@ -103,6 +104,10 @@ class Context(Rows):
             self.memory = unique(key for network in networks for key in memory_keys(network))
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]
             restart_networks(self, names[0] if names else EpisodeKeys())
+            is_ambiguous = self.shape[-1] == 1 and self["is_init"].shape == self.shape
+            if is_ambiguous and any(isinstance(network, LSTMModule | GRUModule) for network in networks):
+                # They would squeeze time away, and take the rows for one sequence.
+                put(self.batch, "is_init", self["is_init"].unsqueeze(-1))
         return self
 
     def _check_no_mask_is_overlooked(self, owner: nn.Module) -> None:

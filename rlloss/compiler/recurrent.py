@@ -65,7 +65,7 @@ def _layer(weights: dict[str, Tensor], suffix: str, x: Tensor, stored: list[Tens
 def _run(layers: Any, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
     """Stands in for the module's ``scan`` back end: the output, and the states, which are zero except at the ends."""
     *stored, _, is_init = others
-    sequences, weights, states = _Sequences(is_init), _weights(layers), list[list[Tensor]]()
+    sequences, weights, states = _Sequences(is_init.reshape(x.shape[:2])), _weights(layers), list[list[Tensor]]()
     for depth in range(layers.num_layers):
         if depth and layers.dropout and layers.training:
             x = sequences.dropout(x, layers.dropout)

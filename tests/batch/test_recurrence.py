@@ -95,3 +95,12 @@ def test_a_shared_recurrent_trunk_runs_once_and_learns_from_both_heads(collected
             apart = gradients(rlloss.total(loss(rows)), list(layers.parameters()))
     assert (count, len(calls)) == (1, 3)
     assert_close(shared, apart)
+
+
+def test_windows_of_one_step_stay_apart_when_is_init_has_no_last_dimension():
+    core = GRUModule(OBS, 8, in_key="observation", out_key="memory")
+    estimator = rlloss.GAE(TensorDictSequential(core, ValueOperator(nn.Linear(8, 1), ["memory"])))
+    batch = make_batch(4, 1).exclude("state_value", ("next", "state_value"))
+    batch["is_init"] = torch.tensor([[True], [False], [True], [False]])
+    expected = torch.cat([estimator(row[None].clone())["advantage"] for row in batch])
+    assert_close(estimator(batch)["advantage"], expected)
