@@ -55,16 +55,11 @@ def entries_and_gradients(module, batch):
     return {"entries": dict(out.detach().items(True, True)), "gradients": dict(zip(sources, gradients, strict=True))}
 
 
-def trace(function, module, batch):
-    traced = Traced(function, function, lambda: [module], Options("a test", compile=False))
-    traced(batch)
-    return traced
-
-
-def assert_as_torchrl(module, batch=None, tolerance=2e-5, **options):
+def assert_as_torchrl(module, batch=None, tolerance=2e-5, compile=False, **options):
     """The graph is recorded on other values and restarts than it then runs on."""
     function = partial(entries_and_gradients, module)
-    traced = trace(function, module, sequences(module, **options))
+    traced = Traced(function, function, lambda: [module], Options("a test", compile))
+    traced(sequences(module, **options))
     batch = sequences(module, **options) if batch is None else batch
     assert_close(seeded(traced, batch), seeded(function, batch), atol=tolerance, rtol=tolerance, equal_nan=True)
     assert [graph.calls for graph in traced.graphs] == [1]
@@ -213,14 +208,14 @@ def test_the_options_of_an_update(options, tolerance):
 
 
 @slow
-@pytest.mark.parametrize(("case", "compile"), [("core.sac_lstm", "replay"), ("real_networks.ppo_gru", "replay")])
-def test_a_traced_update_with_masks_equals_the_eager_one(case, compile):
-    assert_as_eager(case, compile)
+@pytest.mark.parametrize("case", ["core.sac_lstm", "real_networks.ppo_gru"])
+def test_a_traced_update_with_masks_equals_the_eager_one(case):
+    assert_as_eager(case, "replay")
 
 
 @slow
-def test_a_compiled_update_equals_the_eager_one():
-    assert_close(train(partial(core, LSTMModule), True), train(partial(core, LSTMModule), False))
+def test_inductor_compiles_around_the_operator():
+    assert assert_as_torchrl(core(GRUModule), compile=True).graphs[0].captured
 
 
 @KINDS
