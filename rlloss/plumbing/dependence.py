@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from rlloss._torch import tracer
 from rlloss.plumbing.draws import is_draw, set_state, state_of
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout is torch.strided]
+from rlloss.plumbing.freezing import tensors_in
 
 
 class Dependence(TorchDispatchMode):
@@ -34,14 +31,15 @@ class Dependence(TorchDispatchMode):
         return x
 
     def reaches(self, tree: Any) -> bool:
-        return bool(self._marked) and any(x in self for x in _tensors(tree))
+        return bool(self._marked) and any(x in self for x in tensors_in(tree) if x.layout is torch.strided)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         if self.reaches((args, kwargs)):
             self._has_leaked |= torch.Tag.data_dependent_output in func.tags  # Python may put it anywhere.
-            for x in _tensors((out, args[:1] if func._schema.is_mutable else ())):
-                self.mark(x)
+            for x in tensors_in((out, args[:1] if func._schema.is_mutable else ())):
+                if x.layout is torch.strided:
+                    self.mark(x)
         return out
 
 

@@ -115,11 +115,14 @@ class Frozen:
 
 
 def tensors_in(x: Any) -> list[Tensor]:
-    if isinstance(x, torch.distributions.Distribution):
-        x = vars(x)
-    if isinstance(x, list | tuple | dict | TensorDictBase):
-        return [leaf for item in (x if isinstance(x, list | tuple) else x.values()) for leaf in tensors_in(item)]
-    return [x] if isinstance(x, Tensor) else []
+    """Inside containers and distributions too. PyTorch's pytrees are too slow to search every operation's arguments."""
+    if isinstance(x, Tensor):
+        return [x]
+    if isinstance(x, (list, tuple)):
+        return [leaf for item in x for leaf in tensors_in(item)]
+    if isinstance(x, (dict, TensorDictBase)):
+        return [leaf for item in x.values() for leaf in tensors_in(item)]
+    return tensors_in(vars(x)) if isinstance(x, torch.distributions.Distribution) else []
 
 
 def keeping_statistics(module: nn.Module) -> Frozen:

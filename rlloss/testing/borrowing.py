@@ -13,9 +13,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rlloss.networks.scoring import map_tensors
 from rlloss.plumbing.entries import map_leaves
-from rlloss.plumbing.freezing import walk
-from rlloss.testing.watchers import map_tensors, tensors_in
+from rlloss.plumbing.freezing import tensors_in, walk
 
 
 class _Sightings(TorchFunctionMode):

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlloss._torch import base_of, under_transform, version_of
 from rlloss.language import TokenPolicy
-from rlloss.testing.watchers import tensors_in
+from rlloss.plumbing.freezing import tensors_in
 
 #: Names an operation in every call: its file, line and name, and how often that came before.
 Place: TypeAlias = tuple[str, int, str, int]

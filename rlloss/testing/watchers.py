@@ -1,6 +1,5 @@
 """Modes that watch or steer the operations of one call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,22 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlloss._torch import under_transform
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dictionaries. PyTorch's own search would double the time of a check."""
-    if isinstance(tree, Tensor):
-        return [tree]
-    items = tree.values() if type(tree) is dict else tree if isinstance(tree, tuple | list) else ()
-    return [x for item in items for x in tensors_in(item)]
-
-
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    if isinstance(tree, Tensor):
-        return fn(tree)
-    if type(tree) is dict:
-        return {name: map_tensors(fn, x) for name, x in tree.items()}
-    return type(tree)(map_tensors(fn, x) for x in tree) if type(tree) in (tuple, list) else tree
+from rlloss.networks.scoring import map_tensors
+from rlloss.plumbing.freezing import tensors_in
 
 
 class Widened(TorchFunctionMode):
