@@ -6,6 +6,7 @@ from rlloss.testing import differences, keys, routes, rows, splitting, state
 from rlloss.testing.experiment import either, watching
 from rlloss.testing.laws import (
     critics,
+    divergences,
     estimators,
     extremes,
     likelihoods,
@@ -14,6 +15,7 @@ from rlloss.testing.laws import (
     next_values,
     noise,
     objectives,
+    preferences,
     ratios,
     samples,
     targets,
@@ -43,10 +45,10 @@ LOSS_LAWS: Checks = {
     "targets": either(objectives.check_targets, watching(next_values.check_target_networks)),
     "value_target": critics.check_value_target,
     "pessimism": critics.check_pessimism,
-    "improvement": likelihoods.check_improvement,
+    "improvement": either(likelihoods.check_improvement, preferences.check_sides),
     "ratios": ratios.check_loss_ratios,
     "entropy": samples.check_entropy,
-    "regularizers": likelihoods.check_regularizers,
+    "regularizers": divergences.check_regularizers,
     "multipliers": multipliers.check_multipliers,
     "density": samples.check_density,
     "noise": noise.check_noise,
@@ -54,7 +56,7 @@ LOSS_LAWS: Checks = {
     "action_mask": objectives.check_action_mask,
     "extremes": extremes.check_extremes,
     "padding": tokens.check_padding,
-    "next_token": tokens.check_next_token,
+    "next_token": either(tokens.check_next_token, preferences.check_last_token),
     "groups": tokens.check_groups,
 }
 ESTIMATOR_LAWS: Checks = {

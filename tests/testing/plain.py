@@ -1,11 +1,12 @@
 """Losses as researchers write them without rlloss. Each builder takes the name of one mistake to make, or ``None``."""
 
 import copy
+import math
 
 import torch
 from tensordict import TensorDict
 from torch import nn
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Independent, Normal
 from torch.nn import functional as F
 
 from rlloss.testing import as_estimator, as_loss
@@ -146,6 +147,54 @@ def cql(bug):
     return as_loss(penalty, trains=critic), make_batch(8)
 
 
+def soft_value(bug):
+    """CQL's estimate of the soft maximum, from the actor's samples and uniform ones."""
+    actor, critic = net(OBS, ACT), net(OBS + ACT, 1)
+
+    def penalty(batch):
+        x = batch["observation"].expand(3, -1, -1)
+        with torch.no_grad():
+            policy = Normal(actor(x), 0.5)
+            own = policy.sample()
+            log_density = policy.log_prob(own).sum(-1, keepdim=True)
+        uniform = (-1 if bug == "below" else 1) - 2 * torch.rand_like(own)
+        q, anywhere = (critic(torch.cat([x, action], -1)) for action in (own, uniform))
+        weighed = q + log_density if bug == "density" else q - log_density
+        return torch.cat([weighed, anywhere + ACT * math.log(2)]).logsumexp(0).mean()
+
+    return as_loss(penalty, trains=critic), make_batch(8)
+
+
+def mpo(bug):
+    actor, old, critics = net(OBS, CHOICES), net(OBS, CHOICES), [net(OBS, CHOICES) for _ in range(2)]
+
+    def mpo_loss(batch):
+        x = batch["observation"]
+        with torch.no_grad():
+            before, q = old(x).log_softmax(-1), (torch.max if bug == "max" else torch.min)(critics[0](x), critics[1](x))
+        now = actor(x).log_softmax(-1)
+        log_ratio = before + now if bug == "plus" else now - before if bug == "kl sign" else before - now
+        return (before.exp() * log_ratio).sum(-1).mean() - ((before + q).softmax(-1) * now).sum(-1).mean()
+
+    return as_loss(mpo_loss, trains=actor), discrete(8)
+
+
+def awac(bug):
+    """The lowest critic is in its baseline too, where it raises the weights."""
+    actor, critics = net(OBS, ACT), [net(OBS + ACT, 1) for _ in range(2)]
+
+    def awac_loss(batch):
+        x, policy = batch["observation"], Independent(Normal(actor(batch["observation"]), 0.5), 1)
+        with torch.no_grad():
+            inputs = [torch.cat([x, action], 1) for action in (batch["action"], policy.sample())]
+            q = (torch.max if bug == "max" else torch.min)(*(critic(inputs[0]) for critic in critics))
+            baseline = torch.min(*(critic(inputs[1]) for critic in critics))
+        weight = (q - baseline).clamp(max=5).exp()
+        return -(weight * policy.log_prob(batch["action"])[:, None]).mean()
+
+    return as_loss(awac_loss, trains=actor), make_batch(8)
+
+
 def ppo(bug):
     actor, critic = net(OBS, CHOICES), net(OBS, 1)
 
@@ -220,6 +269,18 @@ def discrete_temperature(bug):
     return as_loss(alpha_loss, log_alpha), discrete(8)
 
 
+def masked_temperature(bug):
+    actor, log_alpha = net(OBS, CHOICES), torch.zeros((), requires_grad=True)
+
+    def alpha_loss(batch):
+        illegal = F.one_hot((batch["action"] + 1) % CHOICES, CHOICES).bool()
+        log_probs = actor(batch["observation"]).masked_fill(illegal, -math.inf).log_softmax(-1).detach()
+        entropy = -(log_probs.exp() * log_probs.masked_fill(illegal, 0)).sum(-1)
+        return (log_alpha * (entropy + 0.5 if bug == "negative target" else entropy - 0.5)).mean()
+
+    return as_loss(alpha_loss, log_alpha), discrete(8)
+
+
 def lagrangian(bug):
     actor, costs = nn.Sequential(net(OBS, ACT), nn.Tanh()), [net(OBS + ACT, 1).requires_grad_(False) for _ in range(2)]
     raw = nn.Parameter(torch.tensor(0.5))
@@ -239,6 +300,13 @@ class Bigram(nn.Module):
 
     def forward(self, ids):
         return self.head(self.embedding(ids))
+
+
+def sequences():
+    places, lengths = torch.arange(7), torch.tensor([[7], [5], [4], [6], [7], [5]])
+    entries = {"attention_mask": places < lengths, "completion_mask": (places < lengths) & (places > 1)}
+    entries |= {"input_ids": torch.randint(VOCABULARY, (6, 7)), "token_log_prob": -2 - torch.rand(6, 7)}
+    return TensorDict(entries, [6])
 
 
 def grpo(bug):
@@ -263,10 +331,37 @@ def grpo(bug):
         )
         return (each * mask).mean() if bug == "denominator" else (each * mask).sum() / mask.sum()
 
-    places, lengths = torch.arange(7), torch.tensor([[7], [5], [4], [6], [7], [5]])
-    entries = {"attention_mask": places < lengths, "completion_mask": (places < lengths) & (places > 1)}
-    entries |= {"input_ids": torch.randint(VOCABULARY, (6, 7)), "token_log_prob": -2 - torch.rand(6, 7)}
-    return as_loss(grpo_loss, model), TensorDict(entries | {"reward": torch.randn(6), "group": places[:6] // 3}, [6])
+    return as_loss(grpo_loss, model), sequences().update({"reward": torch.randn(6), "group": torch.arange(6) // 3})
+
+
+def cispo(bug):
+    model = Bigram()
+
+    def cispo_loss(batch):
+        ids, mask = batch["input_ids"], batch["completion_mask"][:, 1:]
+        own = model(ids)[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
+        old, sampled = batch["token_log_prob"], batch["sampler_log_prob"]
+        ratio = (own - old[:, 1:]).exp().detach()
+        weight = ratio.clamp(min=5) if bug == "floor" else ratio.clamp(max=5)
+        correction = (old + sampled if bug == "plus" else old - sampled).exp().clamp(max=2)[:, 1:]
+        return -(correction * weight * batch["advantage"][:, None] * own * mask).sum() / mask.sum()
+
+    entries = {"advantage": torch.randn(6), "sampler_log_prob": -2 - torch.rand(6, 7)}
+    return as_loss(cispo_loss, model), sequences().update(entries)
+
+
+def reward_model(bug):
+    model = Bigram()
+
+    def score(side):
+        last = side["attention_mask"].sum(1, keepdim=True) - (2 if bug == "early" else 1)
+        return model(side["input_ids"])[..., 0].gather(1, last)
+
+    def preference_loss(batch):
+        chosen, rejected = score(batch["chosen"]), score(batch["rejected"])
+        return -F.logsigmoid(chosen + rejected if bug == "plus" else chosen - rejected).mean()
+
+    return as_loss(preference_loss, model), TensorDict(chosen=sequences(), rejected=sequences(), batch_size=[6])
 
 
 def gae(bug):

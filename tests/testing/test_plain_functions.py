@@ -46,6 +46,9 @@ MISTAKES = {
     },
     plain.td3: {"uniform": "noise", "shared": "noise", "no clamp": "bounds", "stored": "bootstrap"},
     plain.cql: {"repeat": "order", "dim": "broadcast", "sum": "repeat", "by hand": "extremes", "positive": "bounds"},
+    plain.soft_value: {"density": "density", "below": "bounds"},
+    plain.mpo: {"max": "pessimism", "plus": "regularizers", "kl sign": "regularizers"},
+    plain.awac: {"max": "pessimism"},
     plain.ppo: {
         "softmax twice": "density",
         "upside down": "ratios",
@@ -70,6 +73,7 @@ MISTAKES = {
     },
     plain.awr: {"overflow": "extremes"},
     plain.discrete_temperature: {"negative target": "multipliers"},
+    plain.masked_temperature: {"negative target": "multipliers"},
     plain.lagrangian: {"sign": "multipliers", "min cost": "pessimism"},
     plain.grpo: {
         "no shift": "next_token",
@@ -80,6 +84,8 @@ MISTAKES = {
         "plus": "regularizers",
         "kl sign": "regularizers",
     },
+    plain.cispo: {"floor": "ratios", "plus": "regularizers"},
+    plain.reward_model: {"plus": "improvement", "early": "next_token"},
     plain.gae: {
         "done": "truncation",
         "late flag": "cuts",

@@ -14,10 +14,10 @@ from rlloss.networks.ensembles import Ensemble
 from rlloss.plumbing.entries import fetch, scratch
 from rlloss.plumbing.freezing import walk
 from rlloss.testing.edits import editing, value_keys, writers
-from rlloss.testing.entries import Roles, disturbed
+from rlloss.testing.entries import Roles, disturbed, pattern
 from rlloss.testing.experiment import Experiment, either, meetings, watching
 from rlloss.testing.keys import keys_by_name
-from rlloss.testing.laws.likelihoods import MASKING
+from rlloss.testing.laws.likelihoods import MASKING, likelihoods
 from rlloss.testing.laws.noise import check_noisy_bounds, check_uniform_bounds
 from rlloss.testing.laws.stored import match
 from rlloss.testing.laws.targets import Targets
@@ -108,6 +108,22 @@ def _chooses_from_a_stack(op: Op, e: Experiment) -> bool:
     return is_unseen and any(p.ndim > 2 for p in e.parameters.values())
 
 
+def _check_weights(e: Experiment, highest: list[Op]) -> None:
+    """No action is made likelier for the highest critic's value. A lowest one may be a baseline, and is not judged."""
+    trained = likelihoods(e.base) | dict.fromkeys(e.base.named("log_softmax"), 1)
+    trained = {op: sign for op, sign in trained.items() if op.out.edge is not None}
+    if not (highest and trained) or _is_cost(e.probe):
+        return
+    found = e.trace(None, {op.place: lambda x: x + 0.01 * pattern(x) for op in highest})
+    for op, sign in trained.items():
+        choice = next((x for x in highest if x.out.data.numel() == op.out.data.numel() > 3), None)
+        if choice is not None and op.place in found.ops:
+            pull = sign * (e.base.gradient(op.out) - found.gradient(found.ops[op.place].out)).flatten()
+            if pull.norm() > 1e-9 and pull @ pattern(pull) > 0.5 * pull.norm() * pattern(pull).norm():
+                term = e.base.term_of(op.out)
+                raise failure(f"{term} weighs an action by the highest critic, at {choice.line}.", OPTIMISM)
+
+
 def _check_choices(e: Experiment) -> None:
     choices = e.base.named("max", "amax", "maximum", "min", "amin", "minimum")
     choices = [op for op in choices if _chooses_a_network(op) or _chooses_from_a_stack(op, e)]
@@ -130,6 +146,7 @@ def _check_choices(e: Experiment) -> None:
         ]
         if max(gains) < -1e-9:
             raise failure(f"When critics disagree, {name} follows the most hopeful, at {line}.", OPTIMISM)
+    _check_weights(e, [op for op in choices if "max" in op.name])
     with suppress(NotApplicable):
         t = e.once(Targets)
         found = e.trace(t.batch, wider)

@@ -1,4 +1,4 @@
-"""What holds for log-probabilities, entropies and divergences, wherever a call computes one."""
+"""What holds for log-probabilities and entropies, wherever a call computes one."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def likelihoods(trace: Trace) -> dict[Op, int]:
     return picked | dict.fromkeys(trace.returned_by("log_prob"), 1)
 
 
-def _likelihood_in(value: Value, known: dict[Op, int], through: set[str]) -> int:
+def likelihood_in(value: Value, known: dict[Op, int], through: set[str]) -> int:
     """The sign of the log-probability that ``value`` is made from by these operations, or 0."""
     return next((known[x.op] for x in value.ancestors(through) if x.op in known), 0)
 
@@ -92,7 +92,7 @@ def _check_weights_are_constant(e: Experiment) -> None:
     for op in (op for op in e.base.named("mul") if len(op.inputs) == 2 and op.method is None):
         through = MASKING | {"sum", "neg", "sub", "exp", "clamp", "mul"}
         for scored, weight in (op.inputs, op.inputs[::-1]):
-            if scored.edge is None or weight.data.numel() < 2 or not _likelihood_in(scored, known, through):
+            if scored.edge is None or weight.data.numel() < 2 or not likelihood_in(scored, known, through):
                 continue
             applies = True
             probable = any(x.op in known or (x.op and "softmax" in x.op.name) for x in weight.ancestors())
@@ -107,14 +107,24 @@ def _check_weights_are_constant(e: Experiment) -> None:
 check_constants = watching(either(_check_weights_are_constant, check_targets_are_constant))
 
 
+def is_exp_of(probs: Tensor, logs: Tensor) -> bool:
+    """Beside a probability of zero, a mask may have put anything in place of the logarithm."""
+    if probs.shape != logs.shape or probs.ndim < 2:
+        return False
+    wrong = differs(probs, logs.exp(), 1e-5)
+    if not wrong.any():
+        return True
+    is_distribution = not differs(probs.sum(-1), torch.ones_like(probs[..., 0]), 1e-5).any()
+    return is_distribution and bool((probs % 1).any()) and not probs[wrong].any()  # A one-hot mask is none.
+
+
 def entropies(trace: Trace) -> dict[Op, int]:
     """The operations that give an entropy in closed form, or its summands, with their signs."""
     signs = dict.fromkeys(trace.returned_by("entropy"), 1)
     for op in (op for op in trace.named("mul") if len(op.inputs) == 2 and op.method is None):
         for a, b in (op.inputs, op.inputs[::-1]):
-            if a.data.shape == b.data.shape and a.data.ndim > 1:
-                for sign in (sign for sign in (1, -1) if not differs(sign * a.data, b.data.exp(), 1e-5).any()):
-                    signs[op] = -sign
+            for sign in (sign for sign in (1, -1) if is_exp_of(sign * a.data, b.data)):
+                signs[op] = -sign
     return signs
 
 
@@ -127,72 +137,6 @@ def check_entropies(e: Experiment) -> None:
             f"{e.base.term_of(op.out)} rises with the entropy at {op.line}, so it makes the policy less random.",
             "an entropy bonus that is added to the loss instead of subtracted.",
         )
-
-
-def _check_own_samples(e: Experiment) -> None:
-    drawn = {id(op.method.distribution): op.out for op in e.base.returned_by("sample") if op.method}
-    scored = [op for op in e.base.returned_by("log_prob") if op.method and id(op.method.distribution) in drawn]
-    scored = [op for op in scored if op.out.edge and any(x in drawn.values() for x in op.out.ancestors())]
-    need(scored, "it has no divergence, and scores no sample without a gradient")
-    for op in scored:
-        gradient = e.base.gradient(op.out)
-        if len(op.out.data.unique()) > 2 and gradient.all() and not differs(gradient.min(), gradient.max(), 1e-12):
-            raise failure(
-                f"{e.base.term_of(op.out)} gives every sample's log-probability the same weight, at {op.line}, and "
-                "no gradient passes through the sample, so its expected gradient is zero.",
-                "sample() in place of rsample().",
-            )
-
-
-def _check_divergences(e: Experiment) -> None:
-    gradients = {op: e.base.gradient(op.out) for op in e.base.returned_by("kl_divergence")}
-    need(any(x.any() for x in gradients.values()), "it trains no divergence")
-    for op in (op for op, x in gradients.items() if x.any() and (x <= 0).all()):
-        raise failure(f"{e.base.term_of(op.out)} falls as the divergence at {op.line} rises.", "a flipped sign.")
-
-
-def _check_log_ratios(e: Experiment) -> None:
-    known = likelihoods(e.base)
-    stored = [x for key, x in e.batch.items(True, True) if "log" in str(key) and "prob" in str(key)]
-
-    def is_reference(value: Value, through: set[str] = TOTALS) -> bool:
-        first = value.origin(MASKING).data
-        is_stored = any(x.shape == first.shape and x.equal(first) for x in stored)
-        return value.edge is None and (is_stored or _likelihood_in(value, known, through) == 1)
-
-    for op in (op for op in e.base.named("add") if len(op.inputs) == 2 and op.method is None):
-        for own, other in (op.inputs, op.inputs[::-1]):
-            is_own = own.edge is not None and _likelihood_in(own, known, MASKING) == 1
-            if is_own and is_reference(other, MASKING) and e.base.gradient(op.out).any():
-                raise failure(
-                    f"{e.base.term_of(op.out)} adds a log-probability to a reference's, at {op.line}.",
-                    "a plus in a log-ratio, which is a difference.",
-                )
-
-    ratios = {
-        op: 1 - 2 * side
-        for op in e.base.named("sub")
-        for side in (0, 1)
-        if len(op.inputs) == 2 and op.method is None and is_reference(op.inputs[1 - side])
-        if op.inputs[side].edge is not None and _likelihood_in(op.inputs[side], known, TOTALS) == 1
-    }
-    need(ratios, "it compares no log-probability with a reference's")
-    neutral = filled(e.batch, [*e.roles.advantages, *e.roles.rewards], 0.0)
-    for op, sign in ratios.items():
-        traces = [e.trace(neutral, {op.place: lambda x, to=to: x - x.detach() + to}) for to in (-2.0, 0.0, 2.0)]
-        low, middle, high = (sign * trace.gradient(trace.ops[op.place].out) for trace in traces)
-        term = e.base.term_of(op.out)
-        if middle.any() and (middle >= 0).all() and not (differs(low, middle) | differs(middle, high)).any():
-            raise failure(
-                f"The gradient of {term} ignores the reference in the log-ratio at {op.line}. On the policy's own "
-                "samples, it is zero on average.",
-                "log pi - log pi_ref as a loss. Subtract it from the reward, or use ratio - 1 - log(ratio).",
-            )
-        if not middle.any() and (sign * (high - low) < -1e-12).any() and (sign * (high - low) <= 0).all():
-            raise failure(f"{term} pushes the policy away from the reference at {op.line}.", "a flipped sign.")
-
-
-check_regularizers = watching(either(_check_own_samples, _check_divergences, _check_log_ratios))
 
 
 def check_normalization(e: Experiment) -> None:

@@ -14,6 +14,7 @@ from rlloss.testing.laws.estimators import LENGTH, MIDDLE, Trajectory, law
 from rlloss.testing.laws.likelihoods import incentives
 from rlloss.testing.laws.samples import GAUSSIAN
 from rlloss.testing.laws.stored import Match, match
+from rlloss.testing.laws.targets import DISTANCES
 from rlloss.testing.probe import failure
 from rlloss.testing.report import need
 
@@ -47,6 +48,11 @@ def _at(ratio: float, batch: TensorDictBase, stored: Match, rows: Tensor | None 
     return scratch(batch, {stored.key: stored.own - math.log(ratio) * where})
 
 
+def _is_upright(e: Experiment, stored: Match) -> bool:
+    """Whether the fresh probability is the numerator."""
+    return (stored.meeting.side == 1) != (stored.meeting.op(e.base).name == "rsub")
+
+
 @law
 def check_estimator_ratios(t: Trajectory) -> None:
     stored = _stored(t.experiment())
@@ -70,9 +76,8 @@ def _check_surrogate(e: Experiment, stored: Match) -> None:
         """The gradient for the log of each ratio."""
         trace = e.trace(_at(ratio, given.of(signs), stored))
         op = stored.meeting.op(trace)
-        is_numerator = (stored.meeting.side == 1) != (op.name == "rsub")
         gradient = trace.gradient(op.out) * (op.out.data if op.name == "div" else 1)
-        return (gradient if is_numerator else -gradient)[stored.counts]
+        return (gradient if _is_upright(e, stored) else -gradient)[stored.counts]
 
     def surplus(ratio: float) -> Tensor:
         """Without what a penalty on the ratio adds, where the advantages can be taken away."""
@@ -107,14 +112,32 @@ def _check_surrogate(e: Experiment, stored: Match) -> None:
             )
 
 
+def _objectives_at(ratio: float, e: Experiment, stored: Match) -> dict[str, Tensor]:
+    """The ratio itself is set, since the stored entry may be in another weight too."""
+    op, ratio = stored.meeting.op(e.base), ratio if _is_upright(e, stored) else 1 / ratio
+    value = ratio if op.name == "div" else math.log(ratio)
+    return e.trace(None, {op.place: lambda x: x.masked_fill(stored.counts, value)}, only=()).objectives
+
+
+def _is_a_weight(e: Experiment, stored: Match, name: str) -> bool:
+    """Whether the ratio is a constant in this objective. A surrogate does follow a bad action's large ratio."""
+    if stored.meeting.op(e.base).out.edge is None:
+        return True
+    trace = e.trace(_at(LARGE[0], e.batch, stored))
+    ratio = stored.meeting.op(trace).out
+    return trace.reaches(ratio, name) and not trace.gradient(ratio, trace.objectives[name]).any()
+
+
 @watching
 def check_loss_ratios(e: Experiment) -> None:
     stored = _stored(e)
-    if stored.meeting.op(e.base).out.edge is not None and (e.roles.advantages or e.roles.rewards):
+    op = stored.meeting.op(e.base)
+    if op.out.edge is not None and (e.roles.advantages or e.roles.rewards):
         _check_surrogate(e, stored)
-    calls = [e.run(_at(ratio, e.batch, stored)) for ratio in (*SMALL, *LARGE)]
-    if stored.meeting.op(e.base).out.edge is None:
-        for name in calls[0]:
-            a, b, c, d = (x[name] for x in calls)
-            if differs(c, d) and not differs(a, b):
-                raise failure(f"{name} grows with a large likelihood ratio, and ignores a small one.", WRONG_SIDE)
+    if op.name in DISTANCES:  # A penalty on the change, and no ratio.
+        return
+    calls = [_objectives_at(ratio, e, stored) for ratio in (*SMALL, *LARGE)]
+    for name in calls[0]:
+        a, b, c, d = (x[name] for x in calls)
+        if differs(c, d) and not differs(a, b) and _is_a_weight(e, stored, name):
+            raise failure(f"{name} grows with a large likelihood ratio, and ignores a small one.", WRONG_SIDE)

@@ -15,7 +15,7 @@ from rlloss.testing.report import need
 from rlloss.testing.trace import VIEWS, Op, Place, Value
 
 GAUSSIAN, UNIFORM = ("randn", "randn_like", "normal"), ("rand", "rand_like", "uniform")
-AFFINE = VIEWS | {"add", "sub", "mul", "div", "addcmul", "neg"}
+AFFINE = VIEWS | {"add", "sub", "rsub", "mul", "div", "addcmul", "neg"}
 ELEMENTWISE = AFFINE | {"clamp", "clamp_min", "clamp_max", "min", "max", "minimum", "maximum", "where"}
 MOST_DRAWS = 4
 
@@ -113,6 +113,25 @@ def _check_density(e: Experiment) -> None:
         )
 
 
+def _check_importance(e: Experiment) -> None:
+    """A log-sum-exp of values over sampled actions estimates an integral, so each is divided by its density."""
+    drawn = {id(op.method.distribution): op.out for op in e.base.returned_by("sample", "rsample") if op.method}
+    applies = False
+    for total in (op for op in e.base.named("logsumexp") if op.method is None):
+        summands = set(total.inputs[0].ancestors(AFFINE | {"cat", "stack", "sum"}))
+        valued = {y for x in summands if x.op is not None and x.op.name == "linear" for y in x.ancestors()}
+        for op in (op for op in e.base.returned_by("log_prob") if op.out in summands):
+            if op.method is not None and drawn.get(id(op.method.distribution)) in valued:
+                applies, denser = True, e.trace(None, {op.place: lambda x: x + 1}, only=[total.place])
+                if (denser.ops[total.place].out.data > total.out.data + 1e-9).any():
+                    raise failure(
+                        f"In {e.base.term_of(total.out)}, the log-sum-exp at {total.line} counts a sampled action more "
+                        "the likelier it was to be drawn.",
+                        "an importance weight upside down: the sample's log-density is subtracted.",
+                    )
+    need(applies, "it takes no log-sum-exp over sampled actions")
+
+
 def _check_sampled_entropy(e: Experiment) -> None:
     scored = [(density, density.scored) for density in e.once(_densities) if density.scored is not None]
     need(scored, "it has no entropy")
@@ -179,5 +198,5 @@ def _widest(e: Experiment) -> float:
     return float(torch.tensor(2 * max([1.0, *stored])).log()) + 0.05
 
 
-check_density = watching(either(_check_density, check_normalization))
+check_density = watching(either(_check_density, check_normalization, _check_importance))
 check_entropy = watching(either(check_entropies, _check_sampled_entropy, _check_soft_targets))
