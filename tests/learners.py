@@ -458,13 +458,12 @@ LEARNERS = {
     "gspo": Entry(partial(writer, kind=language.GSPOLoss, clip=0.2), "tokens"),
     "cispo": Entry(partial(writer, kind=language.CISPOLoss), "tokens"),
     "sft": Entry(partial(writer, kind=language.SFTLoss, sampled=False), "tokens"),
-    # Not IPO, which stops at a finite margin on purpose.
     "dpo": Entry(partial(preferring, kind="sigmoid"), "tokens"),
     "dpo_hinge": Entry(partial(preferring, kind="hinge"), "tokens"),
     "td3": Entry(partial(deterministic, rlloss.TD3Loss), "continuous"),
     "td3_bc": Entry(partial(deterministic, rlloss.TD3BCLoss), "continuous"),
     "iql": Entry(iql, "continuous"),
-    "iql_discrete": Entry(iql, "discrete", {"skip": "masked action"}),  # Its state value sees no mask.
+    "iql_discrete": Entry(iql, "discrete"),
     "cql": Entry(cql, "continuous"),
     "conservative": Entry(conservative, "continuous"),
     "conservative_discrete": Entry(conservative, "discrete", {"skip": "masked action"}),

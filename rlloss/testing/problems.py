@@ -13,6 +13,8 @@ from torchrl.data import Bounded, Categorical
 GAMMA, CHOICES, VOCABULARY, COST_LIMIT = 0.6, 3, 7, 1.0
 # A discrete action stands for one of these amounts, and a continuous one lies in [-1, 1].
 AMOUNTS = (-0.5, 0.0, 0.5)
+# In good data, this share of the actions lies this near the best one.
+EXPERTISE, NEAR = 0.9, 0.1
 
 
 class State(NamedTuple):
@@ -34,6 +36,13 @@ class State(NamedTuple):
 class Task(NamedTuple):
     states: list[State]
     meaning: str
+
+
+class Miss(NamedTuple):
+    """A wrong answer. It ``is_short`` if it lies on the way from the data or the first policy to the right one."""
+
+    what: str
+    is_short: bool = False
 
 
 TASKS = {
@@ -154,6 +163,21 @@ class World:
         legal = row["action_mask"].float()
         return row.update({"action": legal.multinomial(1)[:, 0], "action_log_prob": -legal.sum(-1).log()})
 
+    def act_well(self, row: TensorDictBase) -> TensorDictBase:
+        """Mostly near the best action, and otherwise at random."""
+        state, row = row["observation"].argmax(-1), self.act_randomly(row)
+        best, knows = self.pays[state, 1], EXPERTISE * (self.pays[state, 2] > 0)
+        follows = torch.rand(len(row)) < knows
+        if self.discrete:
+            legal = row["action_mask"]
+            best = self.reward(state[:, None], torch.tensor(AMOUNTS)).masked_fill(~legal, -math.inf).argmax(-1)
+            action = torch.where(follows, best, row["action"])
+            density = (1 - knows) / legal.sum(-1) + knows * (action == best)
+        else:
+            action = torch.where(follows[:, None], best[:, None] + NEAR * row["action"], row["action"])
+            density = (1 - knows + knows * ((action[:, 0] - best).abs() <= NEAR) / NEAR) / 2
+        return row.update({"action": action, "action_log_prob": density.log()})
+
     def rollout(self, envs: int, steps: int, policy: Callable[[TensorDictBase], TensorDictBase]) -> TensorDictBase:
         state, fresh, rows = self.starts[torch.arange(envs) % len(self.starts)], torch.ones(envs, dtype=torch.bool), []
         for _ in range(steps):
@@ -170,8 +194,8 @@ class World:
             state = torch.where(fresh, self.starts[torch.randint(len(self.starts), (envs,))], following)
         return torch.stack(rows, 1)
 
-    def values(self, temperature: float) -> Tensor:
-        """For each state that is ``checked``, the optimal value of any of its actions."""
+    def values(self, temperature: float, *, random: bool = False) -> Tensor:
+        """For each state that is ``checked``, the value of any of its actions, before optimal or ``random`` ones."""
         amounts = torch.tensor(AMOUNTS) if self.discrete else torch.linspace(-0.995, 0.995, 200)
         rewards = self.reward(self.every[:, None], amounts)
         if self.discrete:
@@ -179,5 +203,11 @@ class World:
         spacing, value = 1.0 if self.discrete else 0.01, torch.zeros(len(self.states))
         for _ in range(40):
             q = rewards + GAMMA * (~self.ends * value[self.successors].mean(-1))[:, None]
-            value = temperature * ((q / temperature).logsumexp(-1) + math.log(spacing)) if temperature else q.amax(-1)
+            if random:
+                count = q.isfinite().sum(-1)
+                value = q.nan_to_num(neginf=0.0).sum(-1) / count + temperature * (count * spacing).log()
+            elif temperature:
+                value = temperature * ((q / temperature).logsumexp(-1) + math.log(spacing))
+            else:
+                value = q.amax(-1)
         return q[:, 0]

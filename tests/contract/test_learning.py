@@ -14,4 +14,5 @@ QUICK = ("dqn", "c51", "sac", "td3", "iql", "ppo", "impala", "mpo_discrete", "gr
 @pytest.mark.parametrize("name", [slow_unless(name in QUICK, name) for name in LEARNERS])
 def test_it_learns(name, seed):
     build, actions, options = LEARNERS[name]
-    check_learning(build, actions, seed=seed, **options)
+    report = check_learning(build, actions, seed=seed, **options)
+    assert not [reason for reason in report.not_applied.values() if "stays near" in reason]

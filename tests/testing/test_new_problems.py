@@ -1,6 +1,9 @@
 """``check_learning`` on plain functions, TorchRL's losses, constraints and tokens; and the strategies for tokens."""
 
 import copy
+import math
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +14,11 @@ from torch.nn import functional as F
 from torchrl.envs import ExplorationType, exploration_type
 from torchrl.modules import QValueActor
 
+import rlloss
 from rlloss import language
 from rlloss.testing import Learner, as_loss, check_learning, check_loss, completions, preferences
 from tests.language.support import VOCABULARY, Causal
-from tests.learners import Bigram, net
+from tests.learners import Bigram, actor_of, critics_of, net, value_of
 
 quickly = settings(max_examples=3, deadline=None, derandomize=True, database=None, phases=["generate"])
 
@@ -53,6 +57,59 @@ def test_one_of_torchrls_losses_learns():
         return Learner(loss, value=q, policy=q)
 
     assert "discount" in check_learning(build, "discrete", skip="masked action").held
+
+
+def iql(problem, expectile=0.7):
+    actor, critics = actor_of(problem), critics_of(problem)
+    loss = rlloss.IQLLoss(actor, critics, value_of(problem), expectile=expectile, beta=3.0, gamma=problem.gamma)
+    return Learner(loss, value=critics, policy=actor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("actions", ["continuous", "discrete"])
+def test_iql_with_its_papers_settings_is_not_asked_for_the_best_policys_value(actions):
+    report = check_learning(iql, actions)
+
+    assert {"bandit", "discount", "time limit", "noisy transition"} <= set(report.held)
+    assert "stays near its data" in report.not_applied["best next action"]
+
+
+def undervalued(problem):
+    """Its bootstrap is a quarter of the way from the best action to the worst, whatever the data."""
+    q = net(problem.observation_size, problem.action_size)
+
+    def value(batch):
+        return q(batch["observation"]).gather(-1, batch["action"][..., None])
+
+    def loss(batch):
+        after = batch["next"]
+        low, high = q(after["observation"]).detach().aminmax(dim=-1, keepdim=True)
+        return F.mse_loss(value(batch), after["reward"] + problem.gamma * ~after["terminated"] * high.lerp(low, 0.25))
+
+    return Learner(as_loss(loss, q), value=value, policy=lambda x: x.set("action", q(x["observation"]).argmax(-1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [partial(iql, expectile=0.3), partial(iql, expectile=0.5), undervalued])
+def test_a_value_that_is_no_better_than_the_datas_or_is_wrong_on_good_data_fails(build):
+    with pytest.raises(AssertionError, match="'best next action'"):
+        check_learning(build, "discrete")
+
+
+@pytest.mark.slow
+def test_ipo_passes_with_its_papers_beta_and_a_stronger_one_stays_near_the_reference():
+    def build(problem, beta):
+        nn.init.zeros_((model := Bigram(problem.vocabulary_size)).head.bias)  # A uniform reference.
+        policy = language.TokenPolicy(model)
+        return Learner(language.DPOLoss(policy, policy.reference(), kind="ipo", beta=beta), policy=model)
+
+    def ipo(beta):
+        return check_learning(partial(build, beta=beta), "tokens")
+
+    assert ipo(0.1).held == ["first token", "later token", "stop token"]
+    # A margin of 1 / (2 * beta) over six other tokens is a probability of e / (e + 6).
+    found = re.findall(r"stays near its first policy.*? probability of ([\d.]+)", str(ipo(0.5).not_applied))
+    assert [*map(float, found)] == pytest.approx([math.e / (math.e + 6)] * 3, abs=0.02)
 
 
 def lagrangian(problem, bug=None):
