@@ -1,10 +1,11 @@
-"""How many mechanical mistakes in the built-in terms and estimators does the test kit catch by itself?
+"""How many mechanical mistakes in the built-in terms and estimators does the test kit catch?
 
     python -m tests.mutants [MODULE ...]
 
 Each mutant changes one place. The kit's checks then run on the contract's cases that reach that line, and
-``check_learning`` on the learners that do. A mutant that changes no objective, target or gradient in any of them, or
-that makes the plain call raise, says nothing about the kit and is not counted.
+``check_learning`` on the learners that do. One that survives both then meets ``check_equivalent`` with each
+independent reference that reaches the line, and is counted apart. A mutant that changes no objective, target or
+gradient, or that makes the plain call raise, says nothing about the kit and is not counted.
 """
 
 import ast
@@ -23,7 +24,7 @@ import torch
 
 from rlloss.batch import episodes
 from rlloss.batch.chaining import trusting_order
-from rlloss.testing import Problem, check_learning
+from rlloss.testing import Problem, check_equivalent, check_learning
 from rlloss.testing.catalog import ESTIMATOR_CHECKS, LOSS_CHECKS
 from rlloss.testing.probe import Probe, Result, difference, isolated
 from rlloss.testing.problems import TASKS, World
@@ -31,6 +32,7 @@ from rlloss.testing.report import NotApplicable
 from rlloss.testing.token_problems import token_batch
 from tests.contract.registry import all_cases, build, exemptions
 from tests.learners import LEARNERS
+from tests.testing.references import REFERENCES, reference_for
 
 TARGET, MOST_CASES, MOST_LEARNERS = 0.95, 3, 3
 OPPOSITES = {"amin": "amax", "amax": "amin", "argmax": "argmin", "min": "max", "max": "min", "minimum": "maximum"}
@@ -40,6 +42,12 @@ SLOW = {"copies", "device", "renaming", "keys", "float64", "reduction", "batch",
 SLOW |= {"micro_batches"}
 OTHER_TERMS = [f"language.{x}" for x in ("surrogates", "divergences", "preferences", "supervised", "value")]
 OTHER_TERMS += [f"algorithms.{x}" for x in ("mpo", "qmix", "fql", "tdmpc2.terms", "pqn")]
+#: Mutants that are as right as the original, and differ from it only for a given seed.
+EQUIVALENT = {
+    # The noise is a zero-mean Gaussian that is clamped symmetrically, so minus it has the same distribution.
+    "action - (noise * (self.high - self.low) / 2).to(action.dtype)",
+}
+ALONE, COMPARED, SURVIVED = "caught by the laws and problems", "caught by a reference", "survived"
 
 
 def mutations(node):
@@ -149,8 +157,16 @@ def catches(name):
     return False
 
 
-def verdict(subjects, reaching):
-    """Of the mutant in force. Estimators' cases come first, then small losses, then the learners."""
+def differs_from_reference(name):
+    try:
+        check_equivalent(*reference_for(name))
+    except AssertionError:
+        return True
+    return False
+
+
+def verdict(subjects, reaching, references):
+    """Of the mutant in force. Estimators' cases come first, then small losses, learners and references."""
     changed = {False: [], True: []}
     for name in reaching:
         make, _, expected = subjects[name]
@@ -162,8 +178,10 @@ def verdict(subjects, reaching):
                 return "raises"
             tried.append(name)
             if catches(name):
-                return "caught"
-    return "survived" if any(changed.values()) else "changes nothing"
+                return ALONE
+    if any(differs_from_reference(name) for name in references):
+        return COMPARED
+    return SURVIVED if any(changed.values()) else "changes nothing"
 
 
 def main():
@@ -182,19 +200,27 @@ def main():
     order = sorted(
         subjects, key=lambda x: (x in LEARNERS, "value_estimate" not in subjects[x][2].outputs, len(subjects[x][1]))
     )
+    compared = {name: lines_and_meaning(lambda name=name: reference_for(name)[::2], files)[0] for name in REFERENCES}
+    for name in REFERENCES:  # One that differs already would catch every mutant.
+        check_equivalent(*reference_for(name))
     counts = Counter()
     for module in modules:
         for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
             for kind, replacement in mutations(node):
-                reaching = [name for name in order if (module.__file__, node.lineno) in subjects[name][1]]
-                with mutated(module, node, replacement):
-                    counts[result := verdict(subjects, reaching)] += 1
-                if result == "survived":
-                    print(f"{module.__name__}:{node.lineno} survived ({kind}): {replacement}", flush=True)
+                line, result = (module.__file__, node.lineno), "equivalent"
+                if replacement not in EQUIVALENT:
+                    reaching = [name for name in order if line in subjects[name][1]]
+                    with mutated(module, node, replacement):
+                        result = verdict(subjects, reaching, [name for name in compared if line in compared[name]])
+                counts[result] += 1
+                if result in (COMPARED, SURVIVED, "equivalent"):
+                    print(f"{module.__name__}:{node.lineno} {result} ({kind}): {replacement}", flush=True)
         print(f"After {module.__name__}: {dict(counts)}", flush=True)
-    share = counts["caught"] / (counts["caught"] + counts["survived"])
-    print(f"{dict(counts)}\nThe kit catches {share:.0%}; the target is {TARGET:.0%}.")
-    return share < TARGET
+    alone, caught = counts[ALONE], counts[ALONE] + counts[COMPARED]
+    total = caught + counts[SURVIVED]
+    print(f"Of {total} mutants, the laws and problems alone catch {alone} ({alone / total:.0%}).")
+    print(f"With the references, the kit catches {caught} ({caught / total:.0%}); the target is {TARGET:.0%}.")
+    return caught / total < TARGET
 
 
 if __name__ == "__main__":

@@ -19,9 +19,20 @@ DRAWS = ((0.3, 0.1), (-1.7, 0.8))
 CAUSE = "another default (the discount, a coefficient, the distance, a factor of 1/2), reduction or target network."
 
 
+class _Draws(ConstantDraws):
+    """A scan, as in TorchRL's flow policies, runs as it is. What its body draws follows the seed."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "tags"):
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def _call(probe: Probe, draws: tuple[float, float]) -> dict[str, Tensor]:
     probe.rewind()
-    with ConstantDraws(*draws):
+    with _Draws(*draws):
         outputs = probe.evaluate(cloned(probe.batch))
     if not probe.is_estimator:
         return probe.objectives(outputs)

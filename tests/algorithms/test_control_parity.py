@@ -111,14 +111,14 @@ def test_torchrls_fql_clamps_to_one_whatever_the_actors_bounds():
     assert_close(-stock(batch.clone())["q_loss"].mean(), value_at(1.0))
 
 
-def tdmpc2():
+def tdmpc2(kind=objectives.TdMpc2Loss):
     model, prior, ensemble = latent_networks()
     # Values far enough apart to move their scale, and unlike their targets.
     for p in (*ensemble.q_params.parameters(), *model.encoder.parameters()):
         p.data *= 6
     theirs = TensorDictModule(_TdMpc2PolicyPrior(prior.module.network, -10.0, 2.0), prior.in_keys, prior.out_keys)
     ours = rlloss.TDMPC2Loss(model, prior, ensemble, gamma=0.9, entropy_coeff=0.1)
-    return ours, objectives.TdMpc2Loss(model, theirs, ensemble, discount=0.9, entropy_coef=0.1)
+    return ours, kind(model, theirs, ensemble, discount=0.9, entropy_coef=0.1)
 
 
 def sequences(count=8):

@@ -7,6 +7,7 @@ from torchrl.objectives.value import GAE
 import rlloss
 from rlloss.testing import as_estimator, as_loss, check_equivalent
 from tests.support import ACT, critic, gaussian_actor, make_batch, value_net
+from tests.testing.references import REFERENCES, reference_for
 
 
 def both_sacs(gamma):
@@ -72,3 +73,9 @@ def test_estimators_are_compared_by_target_and_advantage():
         check_equivalent(rlloss.GAE(value, gamma=0.9, lmbda=0.7), theirs, batch)
     with pytest.raises(TypeError, match="two losses or two estimators"):
         check_equivalent(rlloss.ValueLoss(value), as_estimator(theirs), batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REFERENCES)
+def test_a_method_equals_its_reference(name):
+    assert check_equivalent(*reference_for(name)).held == ["values", "gradients"]
