@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rlloss._torch import version_of
 from rlloss.compiler.arena import address, pack
@@ -32,9 +32,12 @@ _thread, _patching = _Thread(), threading.Lock()
 
 def launch(kernel: Callable[..., Any], *args: Any) -> None:
     """Call a kernel that PyTorch does not see, so that a capture does."""
-    if _thread.listener is not None:
-        _thread.listener.add(partial(kernel, *args))
-    kernel(*args)
+    if _thread.listener is None:
+        kernel(*args)
+        return
+    _thread.listener.add(partial(kernel, *args))
+    with _disable_current_modes():
+        kernel(*args)
 
 
 def _allocate(allocator: Callable[..., Tensor], *args: Any) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from rlloss.compiler.libraries import joint_libraries
 from rlloss.compiler.matmul import own_products
 
 OPTIONS = {
@@ -72,7 +73,7 @@ def compile_graph(graph: fx.GraphModule, layouts: list[Any]) -> Callable[..., An
         inputs: list[Any] = [
             torch.empty_strided(shape, stride, dtype=dtype, device=device) for shape, stride, dtype, device in layouts
         ]
-        with torch.no_grad(), own_products(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), own_products(), joint_libraries(), warnings.catch_warnings(action="ignore"):
             artifact = standalone_compile(
                 graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": OPTIONS}
             )

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from rlloss.compiler.cpu_graphs import launch
 from rlloss.compiler.nests import find, replace
-from rlloss.compiler.recorder import Operation, Recording, Value
+from rlloss.compiler.recorder import Operation, Recording, Value, written_by
+from rlloss.plumbing.fused_steps import FUNCTIONS as FUSED_STEPS
 
 #: Turns a graph, and the layouts of its inputs, into a function of those inputs.
 Backend: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -85,6 +87,16 @@ def _allow_copies(operations: list[Operation]) -> None:
             each.compiled_as = aten.reshape.default
 
 
+def _called_directly(func: Any) -> Callable[..., None]:
+    """A fused step, without the dispatcher."""
+
+    def fused_step(*args: Any) -> None:
+        launch(FUSED_STEPS[func], *replace(Tensor, Tensor.contiguous, args))
+        torch.autograd.graph.increment_version(written_by(func, args, {}))
+
+    return fused_step
+
+
 def link(recording: Recording, backend: Backend | None, draws_apart: bool = False) -> fx.GraphModule:
     """The function of the recording's arguments and state that gives its outputs. ``None`` compiles nothing.
 
@@ -99,14 +111,16 @@ def link(recording: Recording, backend: Backend | None, draws_apart: bool = Fals
         return nodes[value]
 
     operations = _needed(recording)
+    for operation in (each for each in operations if each.func in FUSED_STEPS):
+        operation.compiled_as = _called_directly(operation.func)
     if backend is None:
         for operation in operations:
             _emit(graph, operation, read, nodes)
     else:
         _allow_copies(operations)
         computing = [operation for operation in operations if not operation.func.is_view]
-        runs = itertools.groupby(computing, key=lambda each: (each.step, draws_apart and _draws(each)))
-        pieces = [_Piece(list(run), is_compiled=not draws) for (_, draws), run in runs]
+        runs = itertools.groupby(computing, lambda x: (x.step, x.func in FUSED_STEPS or (draws_apart and _draws(x))))
+        pieces = [_Piece(list(run), is_compiled=not apart) for (_, apart), run in runs]
         shared = {
             value.base for values in (*(p.inputs for p in pieces), recording.outputs.values()) for value in values
         }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
@@ -24,12 +25,16 @@ def longest_side() -> float:
 
 
 @cache
-def _kernel() -> Any:
+def _kernel() -> Future[Any]:
+    """Built beside the caller's own work. The very first library also precompiles Inductor's header, slowly."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     source = files(__package__).joinpath("matmul.cpp").read_text()
     arguments = ["const float*"] * 3 + ["float*"] + ["int64_t"] * 15
-    return CppPythonBindingsCodeCache.load_pybinding(arguments, source)
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(CppPythonBindingsCodeCache.load_pybinding, arguments, source)
+    pool.shutdown(wait=False)
+    return future
 
 
 class Products:
@@ -51,7 +56,7 @@ class Products:
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = _plan(bias, a, b, out) if max(*a.shape[-2:], b.shape[-1]) <= self._longest else ()
         if plan:
-            launch(self._kernel, a, b, out if bias is None else bias, out, *plan)
+            launch(self._kernel.result(), a, b, out if bias is None else bias, out, *plan)
         return bool(plan)
 
     def mm(self, a: Tensor, b: Tensor, *, out: Tensor) -> None:
@@ -86,3 +91,5 @@ def own_products() -> Iterator[None]:
         yield
     finally:
         select_algorithm.extern_kernels = usual
+    if needs_own_products():
+        _kernel().result()  # A failure belongs to the build.

@@ -1,13 +1,15 @@
 """Optimisers' steps as arithmetic on their own state, with each setting a tensor, so that a graph can hold them."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from rlloss._torch import computed_once, steps_plainly
+from rlloss._torch import computed_once, steps_plainly, tracer
+from rlloss.plumbing import fused_steps
 
 _version = torch._C._dynamo.guards.dict_version
 
@@ -52,6 +54,19 @@ def _adam(
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
         p.sub_(rate * mean / (square.sqrt() * scale + eps))
+
+
+def _fused_adam(
+    group: Mapping[str, Any], numbers: Tensor, parameters: list[Tensor], gradients: list[Tensor], states: list[Any]
+) -> bool:
+    """The same step as one operator. Returns whether that can take it."""
+    moments = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
+    sizes = [[x.numel() for x in each] for each in (parameters, gradients, *moments[:2])]
+    if group["amsgrad"] or sizes != sizes[:1] * 4 or not fused_steps.suits([*parameters, *gradients, *chain(*moments)]):
+        return False
+    switches = group["maximize"], group["decoupled_weight_decay"]
+    fused_steps.adam_(parameters, gradients, *moments, numbers, tracer.recorder.halted, *switches)
+    return True
 
 
 def _sgd(
@@ -140,9 +155,9 @@ class TracedSteps:
         for position, group in enumerate(self.optimizer.param_groups):
             if parameters := [p for p in group["params"] if p in gradients]:
                 states = [self.optimizer.state.get(p) for p in parameters]
-                self.rule.step(
-                    group, list(self._held[position][1]), parameters, [gradients[p] for p in parameters], states
-                )
+                numbers, own = self._held[position][1], [gradients[p] for p in parameters]
+                if not (self.rule is _ADAM and _fused_adam(group, numbers, parameters, own, states)):
+                    self.rule.step(group, list(numbers), parameters, own, states)
 
 
 def count_on_device(optimizer: Optimizer) -> None:

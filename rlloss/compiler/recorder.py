@@ -20,6 +20,7 @@ from rlloss._torch import tracer
 from rlloss.compiler.nests import find, replace
 from rlloss.plumbing.draws import is_draw, state_of
 from rlloss.plumbing.faults import refuse_if
+from rlloss.plumbing.fused_steps import FUNCTIONS as FUSED_STEPS
 
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default, aten.detach_.default)
@@ -148,7 +149,11 @@ class Recorder(TorchDispatchMode):
         for x in arguments:
             self._values[x] = Value(x)
         self.recording = Recording([self._values[x] for x in arguments], [], [], {})
+        # What the state held: at first, and before a change that the graph must be able to undo.
+        self._original: dict[Value, Tensor] = {}
         self._before: dict[Value, Tensor] = {}
+        #: Whether the batch is refused, once an update has come to its steps.
+        self.halted: Tensor | None = None
         self._step, self._steps = 0, 0
         # Where, among autograd's node numbers, each step begins or ends.
         self._marks, self._marked_steps = [-1], [0]
@@ -235,7 +240,9 @@ class Recorder(TorchDispatchMode):
         is_view = torch.Tag.inplace_view in func.tags
         written = [] if is_view else written_by(func, args, kwargs)
         for base in (self.value_of(x).base for x in written):
-            if base.source is not None and base not in self._before:
+            if base.source is not None and base not in self._original:
+                self._original[base] = base.source.detach().clone()
+            if base.source is not None and base not in self._before and func not in FUSED_STEPS:
                 self._before[base] = self.__torch_dispatch__(aten.clone.default, (), (base.source,))
         operation = self._add(func, args, kwargs)
         if is_view:
@@ -270,7 +277,7 @@ class Recorder(TorchDispatchMode):
             state.copy_(torch.where(refused.to(state.device), before, state))
 
     def undo(self) -> None:
-        for value, before in self._before.items():
+        for value, before in self._original.items():
             value.source.data.copy_(before)  # type: ignore[union-attr]
 
 

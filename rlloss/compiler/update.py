@@ -124,17 +124,20 @@ class TracedUpdate(Opaque):
 
             outcome = self.update._differentiate(batch, limits, claim)
             gradients = {p: p.grad for p in kept if p.grad is not None}
+            owned = {p: gradients.pop(p) for p in dict.fromkeys(parameters) if p in gradients}
+            # All that is compiled comes before the steps, or it would be a second piece.
+            results, (joined, apart) = _packed(outcome.results), join(owned)
+            tracer.recorder.halted = halted = outcome.halted
             if self._inside:
                 with torch.no_grad():
                     for steps in self._inside:
-                        steps.step(gradients)
+                        steps.step(owned)
                 self.update._after_steps(tau)
-        tracer.recorder.gate(outcome.halted)
+        tracer.recorder.gate(halted)
         self.update._adapt(outcome)
-        joined, apart = join({p: gradients.pop(p) for p in dict.fromkeys(parameters) if p in gradients})
         idle = tuple(p for p in parameters if not any(p is q for each in joined for q in each.parameters))
         return {
-            **_packed(outcome.results),
+            **results,
             "entries": {key: x for key, x in batch.items(True, True) if x is not before.get(key)},
             "code": {_Notes(outcome.causes, idle, outcome.skipped is not None): outcome.code},
             "joined": joined,

@@ -1,7 +1,7 @@
 """Slow copies of networks."""
 
 import copy
-from typing import Any, NamedTuple, Self, TypeAlias, cast
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.modules import BatchRenorm1d
 
-from rlloss._torch import foreach_lerp_, own_buffers, own_modules, own_parameters, tracing
+from rlloss._torch import foreach_lerp_, own_buffers, own_modules, own_parameters, tracer, tracing
+from rlloss.plumbing import fused_steps
 from rlloss.plumbing.calls import call
 from rlloss.plumbing.coefficients import check_count, check_range
 from rlloss.plumbing.devices import device_of
@@ -208,10 +209,15 @@ def follow(pairs: list[Pair], tau: float | Tensor) -> None:
             elif target.dtype in HALF:
                 average = resume_average(target)
                 target.copy_(average.add_((source - average) * tau))
-            elif isinstance(tau, Tensor):
-                target.add_(tau.to(target.dtype) * (source - target))
             else:
                 targets.append(target)
                 sources.append(source)
-        if targets:
-            foreach_lerp_(targets, sources, cast(float, tau))
+        if not targets:
+            return
+        if not isinstance(tau, Tensor):
+            foreach_lerp_(targets, sources, tau)
+        elif fused_steps.suits([*targets, *sources]) and [x.shape for x in targets] == [x.shape for x in sources]:
+            fused_steps.follow_(targets, sources, tau, tracer.recorder.halted)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target.add_(tau.to(target.dtype) * (source - target))
