@@ -28,6 +28,9 @@ from rlloss.training import (
 
 __all__ = ["Config", "train"]
 
+# About a thirtieth of the paper's arithmetic for each frame, for a CPU.
+_SMALL = {"hidden": (128, 128), "critic_hidden": (128, 128, 128), "updates_per_frame": 1.0, "lr": 1e-3, "tau": 0.01}
+
 
 @dataclass(kw_only=True)
 class Config(OffPolicyConfig):
@@ -53,6 +56,8 @@ class Config(OffPolicyConfig):
     presets: ClassVar = {
         "mujoco": {"gamma": 0.995},
         "dmc": {"action_repeat": 2},
+        "mujoco-small": {**_SMALL, "gamma": 0.995},
+        "dmc-small": {**_SMALL, "action_repeat": 2},
         "pendulum": {
             "frames": 6000,
             "warmup_frames": 1000,
