@@ -1,6 +1,7 @@
 """Logs of mediocre, noisy controllers, for the offline scores: ``python -m tests.mediocre_logs ENV FILE``."""
 
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -42,5 +43,6 @@ def record(name, steps=30_000, seed=0):
 
 if __name__ == "__main__":
     columns, returns = record(sys.argv[1])
+    Path(sys.argv[2]).parent.mkdir(parents=True, exist_ok=True)
     np.savez(sys.argv[2], **columns)
     print(f"{len(returns)} episodes, with a mean return of {np.mean(returns):.1f}")

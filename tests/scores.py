@@ -1,47 +1,36 @@
-"""Repeat the runs of docs/scores.md, by the commands in its tables: python -m tests.scores [PART OF A COMMAND]
+"""Repeat the runs of docs/scores.md, by the commands in its tables: python -m tests.scores [WORDS OF A COMMAND]
 
 They go to runs/scores, where finished ones are kept. All of them take many hours of one core.
 """
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from rlloss.cli import main
-from tests.mediocre_logs import record
 
+PAGE = Path(__file__).parents[1] / "docs" / "scores.md"
 OUT = Path("runs/scores")
-HOPPER_LOG = "sac --env Hopper-v5 --frames 80000 --hidden 64 64 --batch-size 128 --warmup-frames 5000 --alpha 0.2"
-SHORTHANDS = {
-    "PENDULUM": f"--data {OUT}/pendulum.npz --env Pendulum-v1 --no-scale-actions",
-    "HOPPER": f"--data {OUT}/hopper/experience.npz --env Hopper-v5 --eval-episodes 20",
-    "ROOMS": "--env MiniGrid-MultiRoom-N4-S5-v0 --preset minigrid --frames 500000 --compile",
-    "MUJOCO": "--preset mujoco",
-    "CHEETAH": "--env HalfCheetah-v5 --preset mujoco --frames 100000 --compile",
-    "DMC": "--preset dmc --compile --eval-episodes 20",
-    "PIXELS": "--pixels --channels 8 --action-repeat 2 --frames 10000 --updates-per-frame 0.3 --compile "
-    "--eval-episodes 20",
-    "FELL": "--terminated tests.hopper:fell",
-}
 # Runs that have no row on the page yet, with their numbers of seeds.
 UNMEASURED = {
-    "xqc --env Hopper-v5 MUJOCO --frames 50000 --compile": 3,
-    "xqc --env HalfCheetah-v5 MUJOCO --frames 50000 --compile": 3,
-    "xqc --env dm_control/cheetah-run-v0 DMC --frames 50000": 1,
+    "xqc --env Hopper-v5 --preset mujoco --frames 50000 --compile": 3,
+    "xqc --env HalfCheetah-v5 --preset mujoco --frames 50000 --compile": 3,
+    "xqc --env dm_control/cheetah-run-v0 --preset dmc --eval-episodes 20 --frames 50000 --compile": 1,
 }
 
 
 def rows():
-    """Each command on the page or still to be measured, and how many seeds it has."""
-    page = (Path(__file__).parents[1] / "docs" / "scores.md").read_text()
-    found = re.findall(r"^\| `(.+?)` \| (.+?) \|", page, re.MULTILINE)
+    """What follows `rlloss train` in each command on the page or still to be measured, and how many seeds it has."""
+    found = re.findall(r"^\| `(?:rlloss train )?(.+?)` \| (.+?) \|", PAGE.read_text(), re.MULTILINE)
     return UNMEASURED | {command: seeds.count(", ") + 1 for command, seeds in found}
 
 
-def arguments(command):
-    return " ".join(SHORTHANDS.get(word, word) for word in command.split()).split()
+def logs():
+    """The page's commands that make a log, by the path that each ends with."""
+    blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    commands = [block.replace("\\\n", "").split() for block in blocks]
+    return {words[-1]: " ".join(words) for words in commands}
 
 
 def train(flags, folder):
@@ -50,14 +39,21 @@ def train(flags, folder):
         sys.exit(1)
 
 
+def make_log(command):
+    match command.split():
+        case ["rlloss", "train", *flags, "--out", folder]:
+            train(flags, Path(folder))
+        case [_python, *arguments]:
+            subprocess.run([sys.executable, *arguments], check=True)
+
+
 if __name__ == "__main__":
     chosen = {command: seeds for command, seeds in rows().items() if "".join(sys.argv[1:2]) in command}
     (OUT / "runs").mkdir(parents=True, exist_ok=True)
-    np.savez(OUT / "pendulum.npz", **record("Pendulum-v1")[0])
-    if any("HOPPER" in command for command in chosen):
-        train([*HOPPER_LOG.split(), "--save-log", "--compile"], OUT / "hopper")
+    for path, command in logs().items():
+        if any(path in row for row in chosen):
+            make_log(command)
     for command, seeds in chosen.items():
         for seed in range(seeds):
-            folder = OUT / "runs" / re.sub(r"\W+", "-", command) / f"seed{seed}"
-            train([*arguments(command), "--seed", str(seed)], folder)
+            train([*command.split(), "--seed", str(seed)], OUT / "runs" / re.sub(r"\W+", "-", command) / f"seed{seed}")
     sys.exit(main(["compare", str(OUT / "runs"), "--picture", str(OUT / "curves.png")]))

@@ -27,13 +27,18 @@ def test_a_pages_code_runs(page, request):
     run_page(page.stem, page.read_text(), request)
 
 
-@pytest.mark.parametrize("command", scores.rows())
+@pytest.mark.parametrize("command", [*scores.rows(), scores.logs()["runs/hopper-log"].removeprefix("rlloss train ")])
 def test_a_command_on_the_page_of_scores_is_valid(command, monkeypatch):
-    name, *flags = scores.arguments(command)
+    name, *flags = command.split()
     monkeypatch.setattr(
         recipe_module(name), "train", lambda config: config.check() or {"eval_episodes": 0, "wall_seconds": 0}
     )
     assert main(["train", name, *flags]) == 0
+
+
+def test_the_page_of_scores_says_how_to_make_each_log_that_it_reads():
+    read = set(re.findall(r"--data (\S+)", " ".join(scores.rows())))
+    assert {path.removesuffix("/experience.npz") for path in read} == set(scores.logs())
 
 
 def test_each_of_torchrls_losses_has_a_row():
