@@ -133,7 +133,7 @@ def evaluate(
         device: Where the policy runs.
         recipe: The file or module of the recipe, if it is your own.
         video: An .mp4 or .gif file to write the first episode to.
-        eval_steps: The most steps of an episode, or 0 for no limit; by default the run's.
+        eval_steps: The most steps of an episode, or 0 for the environment's time limit; by default the run's.
     """
     options: dict[str, Any] = {"device": device, "recipe": recipe, "video": video, "eval_steps": eval_steps}
     result = evaluate_run(run, env=env, episodes=episodes, seed=seed, **options)

@@ -18,13 +18,13 @@ class Config(TrustRegionConfig):
     eigen: bool = False
     """Use EKFAC in place of K-FAC."""
     decay: Share = 0.05
-    """The share of the old factors in their running average."""
+    """The weight of the old Kronecker factors in their running average."""
     critic: Literal["kfac", "adam"] = "kfac"
     """The value network's optimiser."""
     critic_max_kl: Ceiling = 0.01
-    """For kfac: the bound on half the mean squared change of the value in one step."""
+    """For kfac, the bound on half the mean squared change of the value in one step."""
     critic_lr: float = 1e-3
-    """For adam: the learning rate."""
+    """For adam, the learning rate."""
 
     may_be_zero = ("gamma", "lmbda", "decay")
 

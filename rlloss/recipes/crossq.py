@@ -34,9 +34,9 @@ class Config(OffPolicyConfig):
     critic_hidden: Widths = (256, 256)
     """The widths of the critics' hidden layers. The paper's are 2048."""
     policy_delay: int = 3
-    """The actor and the temperature move once in this many updates."""
+    """The actor and the temperature are trained once in this many updates."""
     alpha: float = 1.0
-    """Where the learned temperature starts."""
+    """The initial value of the learned entropy temperature."""
 
     tau: ClassVar[float] = 0.0  # type: ignore[misc]  # No targets, so no such setting.
     presets: ClassVar = {"mujoco": {"warmup_frames": 5000, "alpha": 0.2}}
@@ -46,7 +46,7 @@ class Config(OffPolicyConfig):
 
 
 class Critic(nn.Module):
-    """A perceptron that normalises the batch before each linear layer."""
+    """An MLP with batch normalisation before each linear layer."""
 
     def __init__(self, inputs: int, hidden: tuple[int, ...]) -> None:
         super().__init__()

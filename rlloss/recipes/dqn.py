@@ -36,37 +36,37 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(WarmupConfig):
     envs: Copies = 4
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 32
-    """Steps of each copy between rounds of updates."""
+    """Steps of each environment between rounds of updates."""
     warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 0.5
-    """Gradient updates for each frame that a process collects."""
+    """Gradient updates for each frame that a process collects (the update-to-data ratio)."""
     buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
     batch_size: Rows = 128
     """Transitions in each update."""
     hidden: Widths = (128, 128)
-    """The widths of the hidden layers."""
+    """The widths of the hidden layers, for vector observations. Images get a convolutional network of a fixed size."""
     lr: float = 1e-3
-    """Adam's learning rate, which falls to zero over the run."""
+    """Adam's learning rate, annealed linearly to zero."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: Share = 0.01
-    """How far each update moves the target."""
+    """The step size of the target network's soft (Polyak) update."""
     n_steps: Rows = 5
-    """How many rewards a target sums before it bootstraps."""
+    """How many rewards an n-step return sums before it bootstraps."""
     double: bool = True
-    """Let the trained network pick the next action that the target values."""
+    """Let the online network pick the next action that the target values (double DQN)."""
     epsilon: Share = 0.02
-    """The share of random actions, once it has fallen from 1."""
+    """The final probability of a random action in epsilon-greedy exploration. It starts at 1."""
     exploration_frames: int = 10_000
-    """The frames over which that share falls."""
+    """The frames over which that probability falls."""
     prioritized: bool = False
-    """Draw transitions by the size of their last error."""
+    """Sample transitions by the size of their last TD error (prioritized replay)."""
     max_grad_norm: Ceiling = 10.0
-    """The largest gradient norm."""
+    """Clips the gradient norm."""
 
     may_be_zero = ("gamma", "epsilon")
     presets: ClassVar = {

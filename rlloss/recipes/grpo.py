@@ -16,17 +16,17 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(LanguageConfig):
     lr: float = 2e-5
-    """Adam's learning rate, which falls to zero over the run. Larger models want about 1e-6, and adapters more."""
+    """Adam's learning rate, annealed linearly to zero. Larger models want about 1e-6, and adapters more."""
     beta: Annotated[float, Limits(0)] = 0.0
     """The weight of the KL to the starting model; 0 needs no reference."""
     clip_low: Share = 0.2
-    """How far a token's ratio may fall from 1 and still earn."""
+    """How far below 1 a token's ratio is clipped (the clip range)."""
     clip_high: float = 0.2
-    """How far it may rise."""
+    """How far above 1 it is clipped."""
     epochs: Count = 1
     """Updates on each batch of completions."""
     max_grad_norm: Ceiling = 1.0
-    """Clips the gradient's norm."""
+    """Clips the gradient norm."""
 
 
 def train(config: Config) -> dict[str, Any]:

@@ -27,19 +27,19 @@ class Config(RunConfig):
     workers: Count = 2
     """Processes that collect."""
     envs: Copies = 16
-    """Copies of the environment in each worker."""
+    """Parallel environments in each worker."""
     steps: Rows = 20
-    """Steps of each copy in a rollout, which makes one update."""
+    """Steps of each environment in a rollout, which makes one update."""
     hidden: Widths = (64, 64)
-    """The widths of the hidden layers."""
+    """The widths of the hidden layers, for vector observations. Images get a convolutional network of a fixed size."""
     lr: float = 3e-3
-    """Adam's learning rate, which falls to zero over the run."""
+    """Adam's learning rate, annealed linearly to zero."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     entropy_coeff: float = 0.01
     """The weight of the entropy bonus."""
     max_grad_norm: Ceiling = 1.0
-    """The largest gradient norm, for the actor and for the value network."""
+    """Clips the gradient norm, for the actor and for the value network."""
 
     may_be_zero = ("gamma", "entropy_coeff")
     adjustable = ("workers",)

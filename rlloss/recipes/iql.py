@@ -28,15 +28,15 @@ class Config(offline.LogConfig):
     batch_size: Rows = 256
     """Transitions in each update."""
     lr: float = 1e-3
-    """Adam's learning rate. The actor's falls to zero over the run."""
+    """Adam's learning rate. The actor's is annealed linearly to zero."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: Share = 0.01
-    """How far each update moves the targets."""
+    """The step size of the target networks' soft (Polyak) update."""
     expectile: float = 0.7
     """How far above the mean of the logged actions' values the state value aims; 0.5 is the mean."""
     beta: float = 3.0
-    """How strongly the policy prefers the better logged actions; 0 only clones."""
+    """The inverse temperature, or how strongly the policy prefers the better logged actions; 0 only clones."""
     return_range: float = 1000.0
     """Rewards are scaled so that the best and the worst episode differ by this much; 0 leaves them as they are."""
 

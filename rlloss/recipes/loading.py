@@ -109,7 +109,7 @@ def evaluate_run(
         device: Where the policy runs.
         recipe: As for :func:`load_policy`.
         video: An .mp4 or .gif file to write the first episode to.
-        eval_steps: The most steps of an episode, or 0 for no limit; by default the run's.
+        eval_steps: The most steps of an episode, or 0 for the environment's time limit; by default the run's.
 
     Returns:
         ``eval_return_mean``, ``eval_return_std`` and, if the run stored it, the ``frames`` that it had trained on.

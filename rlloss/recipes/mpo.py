@@ -33,19 +33,19 @@ class Config(OffPolicyConfig):
     critics: Count = 1
     """How many critics there are."""
     tau: Share = 0.02
-    """How far each update moves the targets, and with them the policy that the actor must stay near."""
+    """The step size of the targets' soft (Polyak) update. The actor must stay near its own target."""
     samples: Count = 20
     """The continuous actions that are weighed in each state."""
     epsilon: float = 0.1
     """The KL divergence that their weights may have from the target actor."""
     kl_limit: float = 0.0025
-    """The limit on the actor's KL divergence from its target: for a Gaussian, of the mean in each dimension."""
+    """The limit on the actor's KL divergence from its target; for a Gaussian, of the mean in each dimension."""
     std_kl_limit: float = 1e-6
     """The same for the standard deviation."""
     dual_lr: float = 1e-2
-    """The learning rate of the temperature and the multipliers."""
+    """The learning rate of the temperature and the Lagrange multipliers."""
     max_grad_norm: Ceiling = 40.0
-    """The largest gradient norm of the actor, of the critics and of the duals."""
+    """Clips the gradient norm of the actor, of the critics and of the duals."""
 
     presets: ClassVar = {
         "pendulum": {

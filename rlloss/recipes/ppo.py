@@ -26,29 +26,29 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(RunConfig):
     envs: Copies = 16
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 128
-    """Steps of each copy in a rollout."""
+    """Steps of each environment in a rollout."""
     epochs: int = 10
     """Passes over each rollout."""
     batch_size: Rows = 256
     """Rows in a minibatch."""
     hidden: Widths = (64, 64)
-    """The widths of the hidden layers."""
+    """The widths of the hidden layers, for vector observations. Images get a convolutional network of a fixed size."""
     log_std: float = 0.0
-    """Where the logarithm of a continuous action's standard deviation starts, in half-ranges of the action."""
+    """The initial log standard deviation of a continuous action, in half-ranges unless --no-scale-actions."""
     lr: float = 1e-3
-    """Adam's learning rate, which falls to zero over the run."""
+    """Adam's learning rate, annealed linearly to zero."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     lmbda: Share = 0.95
     """GAE's lambda."""
     clip_epsilon: Share = 0.2
-    """How far the likelihood ratio may move from 1 and still earn."""
+    """PPO's clip range. The likelihood ratio is clipped this far from 1."""
     entropy_coeff: float = 0.0
     """The weight of the entropy bonus."""
     max_grad_norm: Ceiling = 0.5
-    """The largest gradient norm, for the actor and for the value network."""
+    """Clips the gradient norm, for the actor and for the value network."""
 
     may_be_zero = ("gamma", "lmbda", "entropy_coeff")
     signed = ("log_std",)

@@ -20,9 +20,9 @@ class Config(CuriosityConfig):
     pretrain_epochs: int = 4
     """Passes of the VAE alone over each warm-up rollout."""
     latents: Width = 16
-    """The size of the VAE's code."""
+    """The size of the VAE's latent code."""
     reconstruction: Literal["mse", "ssim"] = "mse"
-    """The reconstruction error; ssim needs --pixels."""
+    """The reconstruction error; ssim needs images, from --pixels or the environment."""
     beta: float | None = None
     """The weight of the VAE's KL term; by default one over the size of an observation, or of a frame."""
 

@@ -17,9 +17,10 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(PixelConfig):
     alpha: float = 1.0
-    """Where the learned temperature starts."""
+    """The initial value of the learned entropy temperature."""
     target_entropy: float | None = None
-    """What the temperature steers the entropy to, for actions between -1 and 1; by default minus the action's size."""
+    """The target entropy, for actions as the networks see them. By default it is minus the action's size, as for
+    bounds of -1 and 1."""
 
     signed = ("target_entropy",)
     presets: ClassVar = {

@@ -21,9 +21,9 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(ValueGradientConfig):
     envs: Copies = 8
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 10
-    """Steps of each copy in a round: the most steps that the gradient runs through."""
+    """Steps of each environment in a round, which are the most that the gradient runs through."""
     bootstrap: bool = True
     """End each round's steps in a learned value. Without it, set --steps to the length of an episode."""
     replay_updates: int = 40
@@ -31,13 +31,13 @@ class Config(ValueGradientConfig):
     actor_updates: int = 8
     """Updates of the actor, from the round's own trajectories. The KL penalty acts from the second on."""
     actor_lr: float = 1e-3
-    """Adam's learning rate for the actor."""
+    """Adam's learning rate for the actor. --lr is that of the model and the value."""
     anneal: bool = True
-    """Lower it to zero over the run."""
+    """Anneal the actor's learning rate linearly to zero."""
     max_grad_norm: Ceiling = 10.0
-    """The clip of the norm of the actor's gradient."""
+    """Clips the gradient norm of the actor."""
     kl_coeff: float = 0.2
-    """Where the weight of the adaptive KL penalty starts; 0 is off."""
+    """The initial weight of the adaptive KL penalty; 0 is off."""
     exact_kl: bool = True
     """Compute the KL in closed form, from a copy of the policy. An estimate from the round's actions is noisy."""
 

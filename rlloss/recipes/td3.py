@@ -19,11 +19,11 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(PixelConfig):
     policy_delay: int = 2
-    """The actor and the targets move once in this many updates."""
+    """The actor and the targets are updated once in this many updates."""
     exploration_noise: float = 0.1
-    """The deviation of the noise on collected actions, in half-ranges of the action."""
+    """The standard deviation of the noise on collected actions, in half-ranges of the action."""
     target_noise: float = 0.2
-    """The deviation of the noise on the target's actions, in the same unit."""
+    """The standard deviation of the noise on the target's actions (target policy smoothing), in the same unit."""
     noise_clip: Ceiling = 0.5
     """The largest noise on the target's actions, in the same unit."""
 

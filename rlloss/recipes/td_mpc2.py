@@ -48,7 +48,7 @@ class Config(OffPolicyConfig):
     lr: float = 3e-4
     """Adam's learning rate. The encoder's is 0.3 times this."""
     tau: Share = 0.01
-    """How far each update moves the targets."""
+    """The step size of the target networks' soft (Polyak) update."""
     horizon: Count = 3
     """The steps that the model predicts, in training and in planning."""
     plan: bool = True
@@ -58,7 +58,7 @@ class Config(OffPolicyConfig):
     iterations: Count = 6
     """The planner's iterations for each action."""
     max_grad_norm: Ceiling = 20.0
-    """The largest gradient norm of the encoder, of the prior and of the rest."""
+    """Clips the gradient norm of the encoder, of the prior and of the rest."""
 
     presets: ClassVar = {
         "dmc": {"action_repeat": 2, "warmup_frames": 2500},

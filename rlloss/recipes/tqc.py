@@ -34,7 +34,7 @@ class Config(OffPolicyConfig):
     drop: int = 2
     """How many of the largest next quantiles the target leaves out, per critic."""
     alpha: float = 1.0
-    """Where the learned temperature starts."""
+    """The initial value of the learned entropy temperature."""
 
     may_be_zero = (*OffPolicyConfig.may_be_zero, "drop")
     presets: ClassVar = {"mujoco": {"warmup_frames": 5000, "alpha": 0.2}}

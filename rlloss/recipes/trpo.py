@@ -16,7 +16,7 @@ __all__ = ["Config", "train"]
 @dataclass(kw_only=True)
 class Config(TrustRegionConfig):
     envs: Copies = 8
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     cg_iterations: int = 10
     """The most conjugate-gradient iterations of one step."""
     critic_lr: float = 1e-3

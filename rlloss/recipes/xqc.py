@@ -37,7 +37,7 @@ class Config(OffPolicyConfig):
     warmup_frames: int = 5000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 2.0
-    """Gradient updates for each frame that a process collects."""
+    """Gradient updates for each frame that a process collects (the update-to-data ratio)."""
     hidden: Widths = (256, 256, 256, 256)
     """The widths of the actor's hidden layers."""
     critic_hidden: Widths = (512, 512, 512, 512)
@@ -45,13 +45,13 @@ class Config(OffPolicyConfig):
     lr: float = 3e-4
     """Adam's learning rate."""
     atoms: Width = 101
-    """How many returns each critic has a probability for."""
+    """How many atoms each critic's distribution of returns has."""
     max_value: float = 5.0
     """The largest of them, in standard deviations of the discounted return. The smallest is its negative."""
     policy_delay: int = 3
-    """The actor and the temperature move once in this many updates."""
+    """The actor and the temperature are trained once in this many updates."""
     alpha: float = 0.01
-    """Where the learned temperature starts."""
+    """The initial value of the learned entropy temperature."""
 
     presets: ClassVar = {
         "mujoco": {"gamma": 0.995},

@@ -18,7 +18,7 @@ FEWEST_TELLING = 16
 
 
 def _holds_units(actions: Tensor, count: int, spaces: Spaces) -> bool:
-    """Whether ``count`` of these rows look like a log: beyond the networks' range, or together in a part of it."""
+    """Whether ``count`` of these rows look like a log: beyond the networks' range, or in a narrower one together."""
     low, high, least, most = (actions.new_tensor(x) for x in (spaces.low, spaces.high, *spaces.bounds))
     if ((actions < low - 1e-4) | (actions > high + 1e-4)).any():
         return True

@@ -1,4 +1,4 @@
-"""A replay buffer for pictures, and reading any buffer's rows in pieces, and its priorities."""
+"""A replay buffer for images, and reading any buffer's rows in pieces, and its priorities."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ NEXT_PICTURE = ("next", "pixels")
 
 
 class PictureBuffer(TensorDictReplayBuffer):
-    """Holds ``[environments, time]`` rollouts with each picture once, and gives the rows back whole.
+    """Holds ``[environments, time]`` rollouts with each image once, and gives the rows back whole.
 
-    A row's next picture is the following row's own, unless that row has ``is_init`` or has not arrived. Only those
+    A row's next image is the following row's own, unless that row has ``is_init`` or has not arrived. Only those
     are kept apart. The storage must have ``ndim=2``.
     """
 
@@ -42,7 +42,7 @@ class PictureBuffer(TensorDictReplayBuffer):
         self._apart, self._newest = {}, None
 
     def next_pictures(self, index: Tensor) -> Tensor:
-        """The next picture of each row that ``index``, ``[rows, 2]``, names."""
+        """The next image of each row that ``index``, ``[rows, 2]``, names."""
         stored = self.storage[:]["pixels"]
         pictures = stored[(index[:, 0] + 1) % len(stored), index[:, 1]]
         for row, place in enumerate(map(tuple, index.tolist())):

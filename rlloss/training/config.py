@@ -42,7 +42,7 @@ class RunConfig:
     action_repeat: int = 1
     """How many of the environment's steps each action lasts. Together they count as one frame."""
     raw_env: bool = False
-    """Do no preprocessing: flatten images into vectors, and ignore action masks."""
+    """Flatten images into vectors and ignore action masks, with no preprocessing."""
     scale_actions: bool = True
     """The networks see each bounded continuous action between -1 and 1, whatever its unit in the environment."""
     frame_stacks: bool = True
@@ -50,7 +50,7 @@ class RunConfig:
     env_workers: bool = False
     """Step each copy of the environment in a process of its own, which pays for a slow simulator."""
     frames: int = 100_000
-    """How many environment steps to train on, over all processes."""
+    """How many frames to train on, over all processes. A frame is --action-repeat steps of an environment."""
     seed: Annotated[int, Limits(0, 2**64 - 1)] = 0
     """Seeds the networks, the exploration and the environments."""
     out: Path | None = None
@@ -79,11 +79,12 @@ class RunConfig:
     eval_episodes: Copies = 100
     """How many fresh episodes the final score is the mean of."""
     eval_steps: Annotated[int, Limits(0)] = 0
-    """The most steps of an evaluation episode, for an environment whose episodes may never end; 0 sets no limit."""
+    """The most steps of an evaluation episode, for an environment whose episodes may never end. 0 leaves the
+    environment's time limit; without one, an episode that does not end is an error."""
     eval_every: Annotated[int, Limits(0)] = 0
     """Frames between evaluations during training, of up to 10 episodes each; 0 makes none."""
     checkpoint_seconds: Annotated[float, Limits(0, math.inf)] = 60.0
-    """The time between checkpoints."""
+    """Seconds between checkpoints."""
     threads: Count = 1
     """PyTorch's CPU threads. More pay only for large networks."""
     progress: bool = True

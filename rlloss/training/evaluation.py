@@ -70,7 +70,7 @@ def evaluate(
     video: str | Path | None = None,
     steps: int = 0,
 ) -> dict[str, float]:
-    """The mean and deviation of the return over fresh episodes, without exploration.
+    """The mean and standard deviation of the return over fresh episodes, without exploration.
 
     Each episode has a copy of the environment to itself: restarting early finishers would favour short episodes.
     ``video`` names an .mp4 or .gif file for the first one. With ``steps``, the return is that of at most so many.

@@ -25,13 +25,13 @@ DRAWN_AT_ONCE = 32
 @dataclass(kw_only=True)
 class OffPolicyConfig(WarmupConfig):
     envs: Copies = 1
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 20
-    """Steps of each copy between rounds of updates."""
+    """Steps of each environment between rounds of updates."""
     warmup_frames: int = 1000
     """Frames of random actions before learning starts."""
     updates_per_frame: float = 1.0
-    """Gradient updates for each frame that a process collects."""
+    """Gradient updates for each frame that a process collects (the update-to-data ratio)."""
     buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
     batch_size: Rows = 256
@@ -43,9 +43,9 @@ class OffPolicyConfig(WarmupConfig):
     lr: float = 1e-3
     """Adam's learning rate."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: Share = 0.005
-    """How far each update moves the targets."""
+    """The step size of the target networks' soft (Polyak) update."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = ("gamma",)
 

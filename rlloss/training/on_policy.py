@@ -20,9 +20,10 @@ _sums: WeakKeyDictionary[RunningMoments, Tensor] = WeakKeyDictionary()
 
 
 def scale_rewards(rollout: TensorDictBase, returns: RunningMoments, gamma: float) -> None:
-    """Divide the rewards by the deviation of their running discounted sum, so that one learning rate suits many tasks.
+    """Divide the rewards by the standard deviation of their running discounted sum.
 
-    Time is the last dimension of ``rollout``. The sum restarts with each episode, and runs on from call to call.
+    One learning rate then suits many tasks. Time is the last dimension of ``rollout``. The sum restarts with each
+    episode, and runs on from call to call.
     """
     reward = rollout["next", "reward"]
     by_environment = (-1, *reward.shape[rollout.ndim - 1 :])
@@ -45,7 +46,7 @@ def minibatches(rows: TensorDictBase, size: int, epochs: int) -> Iterator[Tensor
 
 def make_policy(config: Any, spaces: Spaces) -> nn.Module:
     """An actor with the widths ``config.hidden``, whose ``network[0]`` is a normaliser, or convolutions for images."""
-    # The normaliser is part of the policy, so that a saved one takes raw observations.
+    # The normaliser is inside the policy, so that a saved one takes raw observations.
     observations = RunningMoments(1 if spaces.pixels else spaces.observation_size, clip=10)
     network = _network(config, spaces, observations, spaces.action_size, 0.01)
     return on_policy_actor(network, spaces, log_std=getattr(config, "log_std", 0.0))

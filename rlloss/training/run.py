@@ -147,7 +147,7 @@ class Run:
         Args:
             count: How many.
             continuous: Only bounded continuous actions will do.
-            pixels: Observe the rendered picture, in this form.
+            pixels: Observe the rendered image, in this form.
             images: Whether the recipe can take an environment's own images, or the form that it wants them in.
             vector: Whether it can take an ``observation`` beside those ``pixels``.
         """
@@ -207,7 +207,7 @@ class Run:
         return ObservedStep(self, loss, step, prefix)
 
     def anneal(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
-        """Set the learning rate to what is left of ``lr`` on a straight line to zero."""
+        """Anneal the learning rate linearly, from ``lr`` at the run's start to zero at its end."""
         rate = lr * self._left
         for group in optimizer.param_groups:
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate

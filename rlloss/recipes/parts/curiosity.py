@@ -21,20 +21,20 @@ from rlloss.training.updating import in_groups
 
 __all__ = ["PIXELS", "CuriosityConfig", "convolutions", "feature_size", "input_shape", "make_policy", "train_with"]
 
-# The default picture, its newest frame, and the feature maps that `convolutions` makes of it.
+# The default image, its newest frame, and the feature maps that `convolutions` makes of it.
 PIXELS, FRAME, MAPS = Pixels(size=64, frames=4, gray=True), (1, 64, 64), (64, 4, 4)
 
 
 @dataclass(kw_only=True)
 class CuriosityConfig(WarmupConfig):
     pixels: bool = False
-    """Learn from the rendered picture: four stacked grey frames."""
+    """Learn from the rendered image, as four stacked grey frames."""
     image_size: Annotated[int, Limits(36, 1024)] = PIXELS.size
     """The side of each frame, at least 36."""
     envs: Copies = 16
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 128
-    """Steps of each copy in a rollout."""
+    """Steps of each environment in a rollout."""
     warmup_frames: int = 2048
     """Random steps, in whole rollouts, for the normalisers and --pretrain-epochs."""
     pretrain_epochs: int = 0
@@ -46,20 +46,20 @@ class CuriosityConfig(WarmupConfig):
     hidden: Widths = (64, 64)
     """The widths of the hidden linear layers."""
     shared_trunk: bool = False
-    """Give the policy and both values one network, with ReLUs in its linear part and only the last layer apart."""
+    """Give the policy and both values one network, with ReLUs in its MLP and only the last layer apart."""
     lr: float = 2e-3
     """Adam's learning rate for the actor and the value network."""
     anneal: bool = True
-    """Lower that rate to zero over the run."""
+    """Anneal that learning rate linearly to zero."""
     rewards: Literal["scaled", "sign", "raw"] = "scaled"
-    """Divide the environment's rewards by the deviation of their running sum, take their sign, or leave them. Scaling
-    makes rare rewards very large."""
+    """Divide the environment's rewards by the standard deviation of their running discounted sum, take their sign, or
+    leave them. Scaling makes rare rewards very large."""
     curiosity_lr: float = 1e-4
     """Adam's learning rate for the curiosity networks. A high one lets the bonus die out early."""
     gamma: Share = 0.99
-    """The discount of the environment's reward."""
+    """The discount factor of the environment's reward."""
     intrinsic_gamma: Share = 0.99
-    """The discount of the bonus."""
+    """The discount factor of the bonus, the intrinsic reward."""
     lmbda: Share = 0.95
     """GAE's lambda."""
     extrinsic_weight: float = 2.0
@@ -69,13 +69,13 @@ class CuriosityConfig(WarmupConfig):
     normalize_advantage: bool = True
     """Standardise the combined advantage in each minibatch."""
     proportion: Share = 0.25
-    """The chance that the curiosity term learns from a row."""
+    """The probability that the curiosity term learns from a row."""
     clip_epsilon: Share = 0.2
-    """How far the likelihood ratio may move from 1 and still earn."""
+    """PPO's clip range. The likelihood ratio is clipped this far from 1."""
     entropy_coeff: float = 0.001
     """The weight of the entropy bonus."""
     max_grad_norm: Ceiling = 0.5
-    """The largest gradient norm, for each of the actor, the value network and the curiosity networks."""
+    """Clips the gradient norm, for each of the actor, the value network and the curiosity networks."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {

@@ -14,23 +14,23 @@ __all__ = ["TrustRegionConfig"]
 @dataclass(kw_only=True)
 class TrustRegionConfig(RunConfig):
     envs: Copies = 16
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 128
-    """Steps of each copy in a rollout, on which the actor takes one step."""
+    """Steps of each environment in a rollout, on which the actor takes one step."""
     hidden: Widths = (64, 64)
     """The widths of the hidden layers."""
     log_std: float = 0.0
-    """Where the logarithm of a continuous action's standard deviation starts, in half-ranges of the action."""
+    """The initial log standard deviation of a continuous action, in half-ranges unless --no-scale-actions."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     lmbda: Share = 0.97
     """GAE's lambda."""
     max_kl: Ceiling = 0.01
     """The bound on the mean KL divergence of one step of the actor."""
     damping: float = 1e-3
-    """Added to the curvature."""
+    """Added to the diagonal of the Fisher matrix."""
     line_search: bool = True
-    """Check each step of the actor, and shorten it if need be."""
+    """Check each step of the actor with a backtracking line search, and shorten it if need be."""
     critic_steps: int = 80
     """Steps of the value network on each whole rollout."""
 

@@ -39,12 +39,12 @@ REWARDS = {"Pendulum-v1": pendulum_reward}
 @dataclass(kw_only=True)
 class ValueGradientConfig(WarmupConfig):
     frames: int = 30_000
-    """How many environment steps to train on, over all processes."""
+    """How many frames to train on, over all processes. A frame is --action-repeat steps of an environment."""
     warmup_frames: int = 1000
     """Frames of the untrained policy before learning starts. They set the model's standardisation."""
     reward: FunctionSetting = ""
     """A differentiable reward(state, action, next_state), as module:function, or 'model' to learn one. By default
-    Pendulum-v1 has its true reward, and every other environment a learned one."""
+    Pendulum-v1 without --action-repeat has its true reward, and every other environment a learned one."""
     buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
     batch_size: Rows = 256
@@ -56,19 +56,19 @@ class ValueGradientConfig(WarmupConfig):
     members: Count = 1
     """How many models there are. The actor follows the mean of their gradients."""
     noise: float = 0.5
-    """The policy's fixed deviation, before the tanh; 0 learns it."""
+    """The policy's fixed standard deviation, before the tanh; 0 learns it."""
     lr: float = 1e-3
     """Adam's learning rate."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: Share = 0.02
-    """How far each update moves the target value."""
+    """The step size of the target value network's soft (Polyak) update."""
     max_ratio: Ceiling = 5.0
     """The clip of the importance ratios."""
     kl_coeff: float = 0.0
-    """Where the weight of the adaptive KL penalty starts; 0 is off."""
+    """The initial weight of the adaptive KL penalty; 0 is off."""
     kl_target: float = 0.01
-    """The divergence that the penalty aims for in a round of updates."""
+    """The KL divergence that the penalty aims for in a round of updates."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = ("gamma", "kl_coeff", "noise")
 
@@ -81,15 +81,15 @@ class ValueGradientConfig(WarmupConfig):
 @dataclass(kw_only=True)
 class OneStepConfig(ValueGradientConfig):
     envs: Copies = 4
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 25
-    """Steps of each copy between rounds of updates."""
+    """Steps of each environment between rounds of updates."""
     updates_per_frame: float = 0.5
-    """Gradient updates for each frame that a process collects."""
+    """Gradient updates for each frame that a process collects (the update-to-data ratio)."""
 
 
 class FixedNoise(nn.Module):
-    """Appends a constant log-deviation to each mean.
+    """Appends a constant log standard deviation to each mean.
 
     With no entropy term a learned one collapses, which ends exploration and sends every ratio to 0 or to its clip.
     """
@@ -126,7 +126,7 @@ def make_policy(config: ValueGradientConfig, spaces: Spaces) -> nn.Module:
 
 
 def make_value(run: Run, config: ValueGradientConfig) -> nn.Module:
-    # Smooth units, since the actor learns from this network's slope.
+    # Smooth units, since the actor learns from this network's gradient for its input.
     return ValueOperator(mlp(run.spaces.observation_size, config.hidden, 1, nn.SiLU)).to(run.device)
 
 

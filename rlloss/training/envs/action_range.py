@@ -14,7 +14,7 @@ _NOTE = "_rlloss_action_range"
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Those with weights, which any wrapper shares. A loaded policy converts its network's actions, and is one part."""
+    """Those with weights, which any wrapper shares. A loaded policy converts its actions, so it counts as one."""
     if isinstance(module, EnvironmentPolicy):
         yield module
         return

@@ -87,7 +87,7 @@ class EnvSettings:
         name: A Gymnasium id, or ``module:function``.
         kwargs: The arguments to make it with.
         action_repeat: How many of its steps each action lasts.
-        pixels: Observe the rendered picture, in this form.
+        pixels: Observe the rendered image, in this form.
         images: The form to give the environment's own images; by default they keep theirs.
         raw: No preprocessing: flatten images, and ignore action masks.
         scale_actions: Take each bounded continuous action between -1 and 1.

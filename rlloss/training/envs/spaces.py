@@ -104,7 +104,7 @@ class Spaces:
 
 @dataclass(frozen=True)
 class Pixels:
-    """Observe a picture: ``frames`` stacked images of ``size`` by ``size``, the newest last."""
+    """Observe images: ``frames`` stacked ones of ``size`` by ``size``, the newest last."""
 
     size: int = 64
     frames: int = 1

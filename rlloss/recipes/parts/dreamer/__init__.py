@@ -1,4 +1,4 @@
-"""The shared parts of dreamer-v3."""
+"""The settings and networks of dreamer-v3."""
 
 from rlloss.recipes.parts.dreamer.config import Config
 from rlloss.recipes.parts.dreamer.networks import make_networks

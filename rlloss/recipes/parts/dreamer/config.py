@@ -69,11 +69,11 @@ PRESETS = {
 @dataclass(kw_only=True)
 class Config(WarmupConfig):
     pixels: bool = False
-    """Observe the rendered picture instead of the environment's vector."""
+    """Observe the rendered image instead of the environment's vector."""
     image_size: Count = 32
-    """The side of that picture; for convolutions, a multiple of 16."""
+    """The side of that image; for convolutions, a multiple of 16."""
     version: Literal["2023", "2025"] = "2023"
-    """The first release of DreamerV3, or the current one: it sets the networks, the KL weights, the actor's gradient
+    """The first release of DreamerV3, or the current one. It sets the networks, the KL weights, the actor's gradient
     and the replay critic. The presets 1m to 400m also take that release's optimiser and continuation."""
     harmonize: bool = True
     """Learn the weights of the reconstruction, reward and KL terms."""
@@ -82,7 +82,7 @@ class Config(WarmupConfig):
     continuation: Literal["mode", "probability", "discount"] = "probability"
     """How dreams use the continuation head. With its mode, an ending that the model is unsure of never happens."""
     standardize: bool = True
-    """Standardise vector observations by their running moments, and take the mean image out of pictures."""
+    """Standardise vector observations by their running moments, and subtract the mean image from images."""
     carry: bool = True
     """Resume each window from a stored belief, which every update refreshes."""
     sample_state: bool = False
@@ -95,13 +95,13 @@ class Config(WarmupConfig):
     """Step the model and then dream in it, as the 2023 release does. It costs a second pass over the batch."""
 
     envs: Copies = 8
-    """Copies of the environment, in each process."""
+    """Parallel environments in each process."""
     steps: Rows = 10
-    """Steps of each copy between rounds of updates."""
+    """Steps of each environment between rounds of updates."""
     warmup_frames: int = 1000
     """Frames that each process collects with the untrained actor before learning starts."""
     updates_per_frame: float = 0.1
-    """Gradient updates for each frame that a process collects."""
+    """Gradient updates for each frame that a process collects (the update-to-data ratio)."""
     buffer_size: Capacity = 1_000_000
     """How many transitions the replay buffer keeps."""
     batch_size: Rows = 16
@@ -128,7 +128,7 @@ class Config(WarmupConfig):
     smallest_map: int = 4
     """The side of the convolutions' smallest feature map. They have at most four stages, each of which halves it."""
     channels: Count = 0
-    """The base number of channels of convolutional image networks. 0 takes dense ones for --pixels, and 16 for an
+    """The base number of channels of convolutional image networks. 0 takes MLPs for --pixels, and 16 for an
     environment's own images."""
     bins: Width = 63
     """Bins of the reward head and the critic."""
@@ -146,19 +146,19 @@ class Config(WarmupConfig):
     critic_lr: float = 2e-3
     """The critic's learning rate."""
     anneal: bool = True
-    """Lower the learning rates to zero on a straight line."""
+    """Anneal the learning rates linearly to zero."""
     model_clip: Ceiling = 1000.0
-    """The largest gradient norm of the world model and the harmonizers."""
+    """Clips the gradient norm of the world model and the harmonizers."""
     actor_clip: Ceiling = 100.0
-    """The actor's largest gradient norm."""
+    """Clips the gradient norm of the actor."""
     critic_clip: Ceiling = 100.0
-    """The critic's largest gradient norm."""
+    """Clips the gradient norm of the critic."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     lmbda: Share = 0.95
     """The lambda of the returns."""
     tau: Share = 0.05
-    """How far each update moves the slow critic."""
+    """The step size of the slow critic's soft (Polyak) update."""
     slow_every: int = 1
     """The slow critic moves once in this many updates."""
     entropy_coeff: float = 3e-4
@@ -167,7 +167,7 @@ class Config(WarmupConfig):
     """The weights of the dynamics and the representation in the KL; by default the version's. With harmonizers only
     their ratio counts."""
     free_nats: float = 1.0
-    """The KL below which the model is not asked to predict its latent state better."""
+    """The KL below which the model is not asked to predict its latent state better (free bits)."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "channels", "lmbda", "entropy_coeff", "free_nats", "kl_weights")

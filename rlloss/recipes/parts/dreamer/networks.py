@@ -33,10 +33,10 @@ def _convolutions(config: Config, shape: tuple[int, ...], latent: int) -> tuple[
     encoder = DreamerV3ImageEncoder(shape[0], **stages)
     decoder = DreamerV3ImageDecoder(latent, shape, num_blocks=1, **stages)
     with torch.no_grad():
-        # A loud first picture teaches the model to ignore its state, and draw the mean image.
+        # A large initial output teaches the model to ignore its state, and draw the mean image.
         decoder.layers[-1].weight.mul_(0.01)
         if config.standardize:
-            # The still background is exactly zero, where RMSNorm's slope is a hundred.
+            # The still background is exactly zero, where RMSNorm multiplies the gradient by a hundred.
             encoder.layers[0].bias.normal_(std=0.1)
     return encoder, encoder.output_features(shape), decoder
 

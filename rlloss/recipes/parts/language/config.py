@@ -22,7 +22,7 @@ class LanguageConfig(RunConfig):
     """reward(completion, example), as module:function. It gets the text and the line's dictionary, and returns a
     number. By default it is 1 if the completion contains the line's "answer" as a whole word, and otherwise 0."""
     held_out: Annotated[float, Limits(most=0.9)] = 0.1
-    """The share of the prompts that is kept for the score, and never trained on."""
+    """The fraction of the prompts that is kept for the score, and never trained on."""
     frames: int = 960
     """How many completions to train on, over all processes."""
     groups: Copies = 4
@@ -36,7 +36,7 @@ class LanguageConfig(RunConfig):
     lora_rank: Annotated[int, Limits(0, 4096)] = 0
     """Train LoRA adapters of this rank on all linear layers; 0 trains the whole model."""
     micro_batches: Count = 1
-    """Make each update from so many pieces of the batch, in less memory."""
+    """Accumulate each update's gradient over so many pieces of the batch, in less memory."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass, in less memory."""
     compile: bool = False
@@ -46,9 +46,9 @@ class LanguageConfig(RunConfig):
     eval_episodes: Copies = 256
     """How many completions of held-out prompts a score is the mean of. They are sampled as in training."""
     eval_every: Annotated[int, Limits(0)] = 0
-    """Completions between scores during training; 0 makes none."""
+    """Completions between evaluations during training; 0 makes none."""
     checkpoint_seconds: Annotated[float, Limits(0, math.inf)] = 600.0
-    """The time between checkpoints."""
+    """Seconds between checkpoints."""
 
     adjustable = ("micro_batches", "gradient_checkpointing")
 

@@ -15,7 +15,7 @@ Reward: TypeAlias = Callable[[str, dict[str, Any]], Any]
 
 
 def names_the_answer(completion: str, example: dict[str, Any]) -> float:
-    """1 if the completion contains the example's ``"answer"``, and not as a part of a longer word or number.
+    """1 if the completion contains the example's ``"answer"``, and not inside a longer word or number.
 
     >>> [names_the_answer(text, {"answer": 4}) for text in ("It is 4.", "It is 42.", "It is 4.5", "It is -4")]
     [1.0, 0.0, 0.0, 0.0]

@@ -1,4 +1,4 @@
-"""The shared parts of offline-sac and iql."""
+"""What offline-sac and iql share."""
 
 from rlloss.logs.columns import element_names
 from rlloss.recipes.parts.offline.config import Config

@@ -18,7 +18,7 @@ class Config(LogConfig):
     terminated: FunctionSetting = ""
     """terminated(state, action, next_state), as module:function. By default it is learned."""
     held_out: float = 0.2
-    """Without --env: the share of the log that is kept back for the model that scores the policy."""
+    """Without --env, the fraction of the log that is kept back for the model that scores the policy."""
     double_validation: bool = False
     """Split the log in half, train a policy in a model of each, and score it in the other's. The better is saved."""
     both_halves: bool = True
@@ -41,7 +41,7 @@ class Config(LogConfig):
     bootstrap: bool = True
     """Give each member its own resample of the rows, so that they disagree where the data is thin."""
     weight_decay: float = 0.01
-    """The share of the model's weights that each update takes away, times its learning rate."""
+    """The model's decoupled weight decay, as in AdamW."""
     model_updates: int = 3000
     """The most updates of a model."""
     cloning_updates: int = 2000
@@ -57,9 +57,9 @@ class Config(LogConfig):
     filter_snapshots: Count = 50
     """How many snapshots it averages."""
     fit_lr: float = 3e-3
-    """Adam's first learning rate for the models, the filter and cloning. It falls linearly to zero."""
+    """Adam's learning rate for the models and cloning, annealed linearly to zero, and for the filter, constant."""
     patience: int = 5
-    """Checks of the held-out loss, 100 updates apart, that may bring no gain before a fit stops."""
+    """Checks of the held-out loss, 100 updates apart, that may bring no gain before early stopping ends a fit."""
 
     horizon: Rows = 5
     """The steps of a model rollout."""
@@ -74,11 +74,11 @@ class Config(LogConfig):
     candidates: Copies = 0
     """Above 0, the transition filter picks each next state from this many; 50 is usual."""
     filter_temperature: float = 0.1
-    """How freely it picks; 0 takes the most realistic."""
+    """The softmax temperature of that choice; 0 takes the most realistic."""
     filter_threshold: float | None = None
     """End a rollout before a step that the filter finds less realistic than this; 0.6 is usual."""
     disturbance: float = 0.0
-    """The size of each trajectory's change of dynamics, in deviations of the data; 0.05 is usual."""
+    """The size of each trajectory's change of dynamics, in standard deviations of the data; 0.05 is usual."""
     disturbance_networks: Copies = 100
     """How many such changes there are."""
     disturbance_hidden: Width = 16
@@ -92,11 +92,11 @@ class Config(LogConfig):
     penalty_weight: float = 0.0
     """What a unit of uncertainty takes from a model row's reward; 0.5 to 5 is usual."""
     penalty_draws: Copies = 20
-    """For filter-std: how many next states the deviation is taken over."""
+    """For filter-std, how many next states the standard deviation is taken over."""
     penalty_reward: bool = True
-    """For aleatoric: include the deviation of a learned reward."""
+    """For aleatoric, include the standard deviation of a learned reward."""
     real_ratio: Share = 0.05
-    """The share of each batch that comes from the log."""
+    """The fraction of each batch that comes from the log."""
     buffer_size: Capacity = 100_000
     """How many model transitions are kept."""
 
@@ -107,13 +107,13 @@ class Config(LogConfig):
     lr: float = 1e-3
     """Adam's learning rate for SAC."""
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: Share = 0.01
-    """How far each update moves the targets."""
+    """The step size of the target networks' soft (Polyak) update."""
     alpha: float = 0.2
-    """The fixed temperature."""
+    """The fixed entropy temperature."""
     kl_weight: float = 1.0
-    """The weight of the divergence from the cloned policy."""
+    """The weight of the KL divergence from the cloned policy."""
     reverse_kl: bool = False
     """Use KL(policy || clone), which stays inside the clone's actions, instead of KL(clone || policy)."""
 

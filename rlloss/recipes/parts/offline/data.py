@@ -147,7 +147,7 @@ def split(rows: TensorDictBase, share: float, seed: int) -> tuple[TensorDictBase
     ):
         group = episodes
     if (count := int(group.max()) + 1) < 2:
-        raise RunError("A part of the log has too few rows to split. Choose a --held-out nearer to 0.5.")
+        raise RunError("A subset of the log has too few rows to split. Choose a --held-out nearer to 0.5.")
     order = torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu")
     held = (order < min(max(1, round(share * count)), count - 1))[group].to(rows.device)
     return rows[~held], rows[held]

@@ -40,15 +40,15 @@ def parse_columns(setting: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
 @dataclass(kw_only=True)
 class LogConfig(RunConfig):
     data: str = ""
-    """The log: a CSV, Parquet, .npz or HDF5 file, a saved TensorDict or replay buffer, or a local Minari dataset."""
+    """The log, a CSV, Parquet, .npz or HDF5 file, a saved TensorDict or replay buffer, or a local Minari dataset."""
     columns: ColumnsSetting = ()
     """The log's own names, as in observations=Heat,Flow actions=Power episodes=Batch. See rlloss inspect --help."""
     decimal_comma: bool = False
     """Read 1,234 in a table as 1.234, where no cell settles the decimal mark."""
     time_limit: Annotated[int, Limits(0)] = 0
-    """If one flag marks both kinds of ending: episodes of this many steps are truncated, and shorter ones terminate."""
+    """If one flag marks both kinds of ending, episodes of this many steps are truncated, and shorter ones terminate."""
     check_order: bool = True
-    """Read stamps as dates, and refuse an uneven clock or mixed rows. Runs from before that resume without it."""
+    """Read timestamps as dates, and refuse an uneven clock or mixed rows. Runs from before that resume without it."""
     reward: FunctionSetting = ""
     """reward(state, action, next_state), as module:function, in place of the log's. It can read state["Heat"]."""
     history: Count = 1
@@ -59,11 +59,11 @@ class LogConfig(RunConfig):
     hidden: Widths = (64, 64)
     """The widths of the policy's hidden layers."""
     critic_hidden: Widths = ()
-    """The critics'; by default the same."""
+    """The widths of the critics' hidden layers; by default --hidden."""
     backbone: BackboneName = "mlp"
     """The kind of network of the policy and the critics. A convolution runs over --history."""
     activation: ActivationName = "relu"
-    """Their activation."""
+    """Their activation function."""
 
     def check(self) -> None:
         super().check()

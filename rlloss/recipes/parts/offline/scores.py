@@ -68,7 +68,7 @@ def estimate_return(
     starts: tuple[Tensor, int] | None = None,
     **functions: Any,
 ) -> tuple[float, float]:
-    """The mean and deviation of the return in ``model``. ``starts`` is what :func:`first_rows` gives."""
+    """The mean and standard deviation of the return in ``model``. ``starts`` is what :func:`first_rows` gives."""
     firsts, horizon = starts or first_rows(log)
     chosen = firsts[torch.arange(episodes, device=firsts.device) * len(firsts) // episodes]
     rollout = ModelRollout(model, actor, horizon=horizon, exploration_type=ExplorationType.DETERMINISTIC, **functions)

@@ -38,7 +38,7 @@ def draw(rows: TensorDictBase, count: int) -> TensorDictBase:
 
 
 class Fit:
-    """Minimises ``loss`` on a part of ``rows`` until it stops improving on the rest, and keeps the best weights.
+    """Minimises ``loss`` on most of ``rows`` until it stops improving on the rest, and keeps the best weights.
 
     Args:
         name: The prefix of its metrics and of its entries in a checkpoint.
