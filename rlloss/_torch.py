@@ -1,4 +1,4 @@
-"""The private parts of torch that rlloss reads. This file imports nothing of rlloss, so any layer may use it."""
+"""The private APIs of torch that rlloss reads. This file imports nothing of rlloss, so any layer may use it."""
 
 import sys
 import threading

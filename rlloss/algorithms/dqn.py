@@ -17,8 +17,8 @@ class DQNLoss(Compose):
 
     Args:
         q: Writes ``action_value``, a value for every action, as TorchRL's ``QValueActor`` does.
-        gamma: The discount.
-        double: Let ``q`` pick the next action that its target values.
+        gamma: The discount factor.
+        double: Double DQN: let ``q`` pick the next action that its target values.
         error: ``"huber"`` or ``"squared"``.
     """
 

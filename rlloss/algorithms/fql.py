@@ -135,10 +135,10 @@ class FQLLoss(Compose):
     Args:
         flow: TorchRL's ``FlowMatchingPolicy``, which learns the log's actions. Encoders may precede it in a
             ``TensorDictSequential``.
-        actor: Its ``OneStepPolicy``, likewise, which follows the flow and climbs the critics. This is what acts.
+        actor: Its ``OneStepPolicy``, likewise, which follows the flow and maximises Q. This is what acts.
         critics: The action values, usually an :class:`~rlloss.Ensemble` of two.
         alpha: The weight of the actor's distance to the flow.
-        gamma: The discount.
+        gamma: The discount factor.
         aggregate: The target takes the critics' ``"mean"`` or their ``"min"``.
         normalize: Divide the actor's Q by its mean magnitude, so that ``alpha`` does not depend on the rewards' unit.
     """

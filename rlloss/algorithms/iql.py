@@ -19,8 +19,8 @@ class IQLLoss(Compose):
         critics: The action values, usually an :class:`~rlloss.Ensemble` of two.
         value: The network that writes ``state_value``.
         expectile: How far above the mean of the logged actions' values ``value`` aims; 0.5 is the mean.
-        beta: How strongly the actor prefers the better logged actions; 0 only clones.
-        gamma: The discount.
+        beta: The inverse temperature: how strongly the actor prefers the better logged actions; 0 only clones.
+        gamma: The discount factor.
     """
 
     def __init__(

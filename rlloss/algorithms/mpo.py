@@ -113,7 +113,7 @@ class ReweightedPolicyLoss(_NearOld):
         return unique([*self.actor.in_keys, *(key for key in self.critics.in_keys if key != self.tensor_keys.action)])
 
     def _every_action(self, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """For each action, in the last dimension: its value, its old log-probability, and its log-likelihood now."""
+        """For each action, in the last dimension: its value, its old log-probability, and its new one."""
         keys = self.tensor_keys
         _, old, legal = action_probabilities(ctx, self.old, keys.action_mask)
         q = by_member(ctx, self.critics, keys.action_value).amin(-2)
@@ -121,7 +121,7 @@ class ReweightedPolicyLoss(_NearOld):
         return q, old.masked_fill(~legal, -math.inf), action_probabilities(ctx, self.actor, keys.action_mask)[1]
 
     def _drawn_actions(self, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """The same for draws from the old policy. A tanh adds only a constant to their log-likelihood."""
+        """The same for draws from the old policy. A tanh adds only a constant to their log-probability."""
         keys, old = self.tensor_keys, ctx.dist(self.old)
         (mean, std), (old_mean, old_std) = _moments(ctx, self.actor), map(stop_gradient, _moments(ctx, self.old))
         x = Gaussian(old_mean, old_std).rsample((self.samples,))
@@ -158,7 +158,7 @@ class ReweightedPolicyLoss(_NearOld):
 class MPOLoss(Compose):
     """MPO, for Gaussian or discrete actors: the parts ``qvalue``, ``actor``, and ``mean`` and ``std``, or ``kl``.
 
-    The last are :class:`~rlloss.Constrained` divergences from the target actor. Give the :meth:`duals` a higher
+    The last are :class:`~rlloss.Constrained` KL divergences from the target actor. Give the :meth:`duals` a higher
     learning rate than the networks, such as 1e-2.
 
     Args:
@@ -166,9 +166,9 @@ class MPOLoss(Compose):
         critics: They read a continuous action, as a :class:`~rlloss.CategoricalCritic` may, or write ``action_value``.
             Of several members the smallest counts.
         action_size: The length of a continuous action. Leave it out for discrete ones.
-        gamma: The discount.
+        gamma: The discount factor.
         epsilon: The KL divergence that the actions' weights may have from the target actor.
-        kl_limit: The limit on the actor's divergence: for a Gaussian, of the mean in each dimension.
+        kl_limit: The limit on the actor's KL divergence: for a Gaussian, of the mean in each dimension.
         std_kl_limit: The same for the standard deviation.
         samples: The continuous actions drawn for each row.
         qvalue: Your own term for ``critics``, such as one on :class:`~rlloss.Retrace`, in place of the one-step one.

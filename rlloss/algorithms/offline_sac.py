@@ -36,7 +36,7 @@ class OfflineSACLoss(Compose):
         kl_weight: The weight of the KL term; ``loss.weights["kl"]`` changes it.
         reverse: Use ``KL(actor || behavior)`` instead of ``KL(behavior || actor)``.
         target_entropy: What a learned temperature steers the entropy to.
-        gamma: The discount.
+        gamma: The discount factor.
     """
 
     has_behavior: Tensor

@@ -20,7 +20,7 @@ class PPOLoss(Compose):
     Args:
         actor: A stochastic actor, which stored ``action_log_prob`` when it collected.
         value: The network that writes ``state_value``.
-        clip_epsilon: How far the likelihood ratio may move from 1 and still earn.
+        clip_epsilon: The clip range: the likelihood ratio is clipped this far from 1.
         normalize_advantage: Standardise the advantages of each batch; with ``"agent"``, each agent's apart.
         critic_coeff: The weight of ``loss_critic``, a mean squared error.
         entropy_coeff: The weight of ``loss_entropy``.

@@ -16,7 +16,7 @@ class PQNLoss(Compose):
 
     Args:
         q: Writes ``action_value``. With no target network, it needs layer normalisation to stay stable.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: The weight of the following rows' rewards.
     """
 

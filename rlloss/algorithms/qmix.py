@@ -85,9 +85,9 @@ class QMixLoss(Compose):
         mixer: A ``TensorDictModule``, as around TorchRL's ``QMixer``. It gets the agents' values,
             ``[*batch, agents, 1]``, at its first key, may read a state at the others, and writes the team's value.
             ``None`` adds the agents' values up.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: Above 0, the target is Peng's Q(lambda).
-        double: Let ``q`` pick the next actions that its target values.
+        double: Double Q-learning: let ``q`` pick the next actions that its target values.
         error: ``"squared"`` or ``"huber"``.
     """
 

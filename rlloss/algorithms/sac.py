@@ -24,9 +24,9 @@ class SACLoss(Compose):
         actor: An actor with a reparameterised distribution.
         critics: The action values, usually an :class:`~rlloss.Ensemble` of two.
         target_entropy: What alpha steers the entropy to, usually minus the action's size.
-        gamma: The discount.
-        alpha: Where the learned temperature starts, or your own :class:`~rlloss.Temperature`. With a fixed one
-            there is no ``loss_alpha``.
+        gamma: The discount factor.
+        alpha: The initial value of the learned entropy temperature, or your own :class:`~rlloss.Temperature`. With a
+            fixed one there is no ``loss_alpha``.
     """
 
     def __init__(

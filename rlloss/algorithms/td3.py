@@ -21,10 +21,11 @@ class TD3Loss(Compose):
 
     Args:
         actor: Any actor with continuous actions. A stochastic one acts without exploration.
-        critics: The action values, usually an :class:`~rlloss.Ensemble` of two. The actor climbs the first.
+        critics: The action values, usually an :class:`~rlloss.Ensemble` of two. The actor maximises the first.
         action_spec: The action's bounds.
-        gamma: The discount.
-        target_noise: The deviation of the noise on the target's action, in half-ranges of the action.
+        gamma: The discount factor.
+        target_noise: Target policy smoothing: the standard deviation of the noise on the target's action, in
+            half-ranges of the action.
         noise_clip: The largest such noise, in the same unit.
     """
 

@@ -19,7 +19,7 @@ class TQCLoss(Compose):
     """TQC: ``loss_qvalue``, ``loss_actor`` and ``loss_alpha``.
 
     Each member of ``critics`` writes quantiles, and the target leaves out the largest ``drop`` for each member. The
-    actor climbs the mean of all. The other arguments are those of :class:`~rlloss.SACLoss`.
+    actor maximises the mean of all. The other arguments are those of :class:`~rlloss.SACLoss`.
     """
 
     def __init__(

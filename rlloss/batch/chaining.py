@@ -29,7 +29,7 @@ _thread = _Thread()
 
 @contextmanager
 def trusting_order() -> Iterator[None]:
-    """A block in which only the marks say where rows part, for checks that move a batch's states on purpose."""
+    """A block in which only the marks say where sequences break, for checks that move a batch's states on purpose."""
     outer, _thread.trusts_order = _thread.trusts_order, True
     try:
         yield
@@ -112,7 +112,7 @@ def _is_shuffled(rows: Rows, keys: Any, pairs: Pairs, ends: Tensor, apart: Tenso
 
 
 class _Witness(NamedTuple):
-    """What one entry says of each pair of rows that no mark parts."""
+    """What one entry says of each pair of rows that no mark separates."""
 
     apart: Tensor
     #: It chains, and to another value.

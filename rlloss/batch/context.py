@@ -223,14 +223,14 @@ class Context(Rows):
     def _stored_score(self, dist: Any, key: Key) -> Tensor:
         stored, expected = self[key], dist.batch_shape
         if type(dist) is Independent and stored.shape == (*expected, *dist.event_shape):
-            return stored.flatten(len(expected)).sum(-1)  # A bare Normal stores a score for each element.
+            return stored.flatten(len(expected)).sum(-1)  # A bare Normal stores a log-probability for each element.
         if stored.shape not in (expected, (*expected, 1)):
             advice = " (several choices that form one action need Independent)" if isinstance(dist, Categorical) else ""
             raise shape_error(key, stored.shape, f"{list(expected)}, with or without a trailing 1{advice},")
         return stored.reshape(expected)
 
     def log_ratio(self, actor: Any, action_key: Key = "action", key: Key = "action_log_prob") -> Tensor:
-        """``log pi(a) - log pi_old(a)``, ``[*batch, *agents]``, with the old score as stored at ``key``."""
+        """``log pi(a) - log pi_old(a)``, ``[*batch, *agents]``, with the old log-probability as stored at ``key``."""
         dist, new = self.dist(actor), self.log_prob(actor, action_key)
         if self.get(key) is None and not isinstance(dist, CompositeDistribution):
             advice = "Collect with return_log_prob=True, or name the entry with set_keys(sample_log_prob=...)."
@@ -276,7 +276,7 @@ class Context(Rows):
         return masked_max(x, both(self.mask_for(x), mask))
 
     def summary(self, x: Tensor, prefix: str) -> dict[str, Tensor]:
-        """The mean, deviation, minimum and maximum of ``x`` over the valid rows, as ``prefix_mean`` and so on."""
+        """The mean, standard deviation, min and max of ``x`` over the valid rows, as ``prefix_mean`` and so on."""
         return summary(x, prefix, self.mask_for(x))
 
 

@@ -68,7 +68,7 @@ def _kept(reader: SequenceReader, key: Key, x: Tensor, mask: Tensor, awaited: Te
     path = path[1:] if path[0] == "next" and len(path) > 1 else path
     name = path[0] if len(path) == 1 else path
     is_input = name in reader.inputs or path[0] in reader.inputs
-    # A mask that forbids the donor's action would make its score infinite.
+    # A mask that forbids the donor's action would make its log-probability infinite.
     if path[-1] == "action_mask" or (name in reader.scored and not is_input) or not x.numel():
         return mask
     rows = torch.ones_like(mask) if is_input else awaited

@@ -1,7 +1,8 @@
 """The old log-probability of an action that TorchRL's ``TanhNormal`` has saturated.
 
-That class scores its sample before the tanh, which the stored action no longer tells. A ratio of 1 for an unchanged
-policy needs both scores from the stored action, so the old one is computed again from the stored ``loc`` and ``scale``.
+That class takes the log-probability of its sample before the tanh, which the stored action no longer tells. A ratio of
+1 for an unchanged policy needs both log-probabilities from the stored action, so the old one is computed again from the
+stored ``loc`` and ``scale``.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ BLURRED, LOST = 5e-3, 2e-6
 
 
 def rescored(rows: Rows, actor: object, dist: Any, key: Key, stored: Tensor) -> Tensor:
-    """``stored``, the old log-probability of the action at ``key``, with its saturated rows scored again."""
+    """``stored``, the old log-probability of the action at ``key``, computed again on its saturated rows."""
     if not hasattr(dist, "low"):
         return stored
     head = head_of(actor)
@@ -45,7 +46,7 @@ def rescored(rows: Rows, actor: object, dist: Any, key: Key, stored: Tensor) -> 
         clear = select(~blurred, rows.mask_for(blurred), False)
         trusted = 2 * (clear & ((again - stored).abs() > 1e-3)).sum() <= clear.sum()
         stored = torch.where(blurred & trusted, again, stored)
-    # Its own samples stop short of the bound, so one exactly there was scored in some other way.
+    # Its own samples stop short of the bound, so one exactly there got its log-probability in some other way.
     rows.refuse(
         (room < LOST) & (room > 0) & ~trusted,
         f"{key!r} is saturated, so TanhNormal's stored log-probability cannot be compared with a new one. Keep "

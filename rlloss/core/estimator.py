@@ -35,7 +35,7 @@ class Estimator(Renamable, Tunable, EstimatorBase):
     Args:
         value: The network that writes ``state_value``, or ``None`` to read the stored ``state_value`` and
             ``("next", "state_value")``.
-        gamma: The discount, in [0, 1].
+        gamma: The discount factor, in [0, 1].
         keys: Other names for the entries, as for :meth:`set_keys`. ``continuation`` is off by default; it names a
             number c in [0, 1] under ``"next"`` that makes the discount ``gamma * c``.
     """

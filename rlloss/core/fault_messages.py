@@ -92,7 +92,7 @@ def explain(loss: Loss, batch: TensorDictBase, causes: Sequence[str], code: int)
     elif weights:
         advice = f"{weights[0]} held NaN before this update. Go back to a checkpoint."
     elif terms:
-        advice = "The batch is finite, so look for a division by zero, a root or a logarithm of zero, or an overflow."
+        advice = "The batch is finite, so look for a division by zero, a square root or logarithm of 0, or an overflow."
     else:
         advice = "The cause lies in this call's random draws, in a graph that the batch carries, or on another rank."
     return " ".join([*(terms or [cause]), *entries, "The update changed nothing.", advice])

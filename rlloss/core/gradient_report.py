@@ -30,10 +30,11 @@ class GradientReport:
 
     Attributes:
         norms: ``norms[objective][network]`` is the norm of that gradient, with the objective's weight in it.
-        cosines: ``cosines[a, b]`` is the cosine between two objectives' gradients, over all the networks together.
-            It is 0 if either has none.
-        findings: A sentence for each objective that has no gradient, is about a thousand times smaller than another
-            on all its networks, or has a cosine below -0.5 with another on one of them.
+        cosines: ``cosines[a, b]`` is the cosine similarity of two objectives' gradients, over all the networks
+            together. It is 0 if either has none.
+        findings: A sentence for each objective whose gradient is missing or not finite, is about a thousand times
+            smaller than another on all its networks, or has a cosine below -0.5 with another on one of them; and one
+            for each network that no objective reaches.
     """
 
     norms: dict[str, dict[str, float]]

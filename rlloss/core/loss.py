@@ -43,8 +43,8 @@ class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
     """A TorchRL ``LossModule`` made from per-row terms. A subclass writes :meth:`terms` and :meth:`trains`.
 
     A call returns a ``TensorDict`` of objectives (``loss_*``) and detached metrics. It writes nothing into the batch
-    but ``td_error``, if a term gives one and the batch is not locked. Called with keyword tensors instead, such as
-    ``observation=`` and ``next_reward=``, it returns the objectives as a tuple.
+    but ``td_error``, if a term gives one and the batch is not locked, and a world model's ``fresh_belief``. Called
+    with keyword tensors instead, such as ``observation=`` and ``next_reward=``, it returns the objectives as a tuple.
 
     Args:
         reduction: ``"mean"`` or ``"sum"`` over the valid rows, or ``"none"`` for ``[*batch]`` with zero on masked
@@ -205,9 +205,9 @@ class Loss(Renamable, Tunable, TargetUpdaters, LossBase, metaclass=LossMeta):
         return list(dict.fromkeys(p for module in modules for p in module.parameters() if p.requires_grad))
 
     def update_targets(self, tau: float) -> None:
-        """Move every target below this loss: ``target <- (1 - tau) * target + tau * source``, in one fused call.
+        """A soft update of every target below this loss: ``target <- (1 - tau) * target + tau * source``.
 
-        Weights and batch norm's statistics are averaged, and other buffers, such as a normaliser's, are copied.
+        Weights and batch norm's statistics are Polyak-averaged, and other buffers, such as a normaliser's, are copied.
         A :class:`~rlloss.Target` with a ``tau`` or ``every`` of its own keeps to those.
         """
         if not self._move_targets(tau):

@@ -51,8 +51,8 @@ def _check_quantiles(loss: nn.Module) -> None:
     for term in terms:
         if getattr(term, "aggregate", "mean") != "mean" and any(term.critics is critics for critics in fitted):
             raise ValueError(
-                f"{type(term).__name__}(aggregate={term.aggregate!r}) would climb one quantile of critics that another "
-                "part fits as a distribution. Pass aggregate='mean'."
+                f"{type(term).__name__}(aggregate={term.aggregate!r}) would maximise one quantile of critics that "
+                "another part fits as a distribution. Pass aggregate='mean'."
             )
 
 

@@ -1,4 +1,4 @@
-"""A setting that is assigned to a whole loss reaches the one part that reads it, or is refused."""
+"""A setting that is assigned to a whole loss reaches the one component that reads it, or is refused."""
 
 import inspect
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def _holders(loss: nn.Module, name: str) -> dict[Any, str]:
 
 
 def hand_on(loss: Any, name: str, value: Any) -> bool:
-    """Give a new attribute of ``loss`` to the part that reads it. Returns whether it was such a setting."""
+    """Give a new attribute of ``loss`` to the component that reads it. Returns whether it was such a setting."""
     if name.startswith("_") or name in _names_read_by(loss.__class__):
         return False
     holders = _holders(loss, name)

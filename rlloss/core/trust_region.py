@@ -58,12 +58,12 @@ class Region:
         raise NotImplementedError
 
     def kl(self) -> Tensor:
-        """The mean divergence at theta0: zero, with a graph whose Hessian is the Fisher matrix."""
+        """The mean KL divergence at theta0: zero, with a graph whose Hessian is the Fisher matrix."""
         return self.ctx.mean(self.divergence(self.now))
 
     @torch.no_grad()
     def measure(self) -> tuple[Tensor, Tensor]:
-        """The objective and the mean divergence from theta0, at the parameters as they are now.
+        """The objective and the mean KL divergence from theta0, at the parameters as they are now.
 
         Targets, advantages and dropout masks are those of theta0, so a zero step measures no change at all.
         """

@@ -43,8 +43,8 @@ class Update:
     Args:
         loss: Any :class:`~rlloss.Loss`.
         optimizer: Your optimiser, or a list of them. Their state stays in them.
-        tau: How far each call moves the loss's targets. A target with a ``tau`` of its own uses that. ``None``
-            leaves them all alone.
+        tau: The step size of the soft (Polyak) update of the loss's target networks. A target with a ``tau`` of its own
+            uses that. ``None`` leaves them all alone.
         max_grad_norm: Clips each parameter group by its own norm, which becomes the metric ``gradient_norm/NAME``. The
             name is the group's ``"name"``, or its position; a single unnamed group gives ``gradient_norm``. A
             dictionary gives each name its own limit, and ``math.inf`` only measures.
@@ -56,10 +56,10 @@ class Update:
             A part of an inner composition is ``"sac.actor"``.
         after_step: Functions of no arguments, such as :func:`~rlloss.optim.unit_rows`. They run without gradients,
             after the optimisers and before the targets.
-        micro_batches: Splits the batch's first dimension into so many pieces, and gives the whole batch's gradient.
-            A loss whose rows affect each other is refused.
-        autocast: The dtype of the forward pass. With ``torch.float16`` the gradients are scaled, and a step that
-            overflows is skipped.
+        micro_batches: Gradient accumulation: splits the batch's first dimension into so many pieces, and gives the
+            whole batch's gradient. A loss whose rows affect each other is refused.
+        autocast: Mixed precision: the dtype of the forward pass. With ``torch.float16`` the gradients are scaled, and a
+            step that overflows is skipped.
         nonfinite: ``"skip"`` passes over a step that is not finite. The metric ``skipped`` is then 1, and otherwise 0.
 
     Attributes:

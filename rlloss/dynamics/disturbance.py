@@ -21,7 +21,7 @@ class TransitionDisturbance(nn.Module):
     Args:
         model: The model to disturb. ``std(s)`` and the scale of the inputs come from its ``standardize``.
         networks: How many ``f_k`` there are.
-        weight: The largest change, in deviations of the data.
+        weight: The largest change, in standard deviations of the data.
         state_keys: The entries of the state to disturb; by default all.
         elements: The positions to disturb in what the model predicts; by default all.
         hidden: The width of each network's one hidden layer.

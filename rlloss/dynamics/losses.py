@@ -59,7 +59,7 @@ class ModelLikelihoodLoss(TransitionLoss):
     """``loss_model``: the mean over members of each one's negative log-likelihood of the transition. Trains ``model``.
 
     The likelihood covers the next state, and the reward and termination if the model has those heads. The metrics
-    ``nll_0``, ``nll_1``, ... are the members' own figures, without the model's penalty on its variance bounds;
+    ``nll_0``, ``nll_1``, ... are the members' own losses, without the model's penalty on its variance bounds;
     :meth:`member_nll` gives them as one vector. A terminated row without a finite next state trains only the heads.
 
     If the batch has ``member_mask``, ``[*batch, members]``, each member learns from its own rows only. With

@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
 
 
 class Scale(nn.Module):
-    """A mean and a deviation for each column, which :meth:`fit` sets and training leaves alone."""
+    """A mean and a standard deviation for each column, which :meth:`fit` sets and training leaves alone."""
 
     mean: Tensor
     std: Tensor
@@ -49,7 +49,7 @@ class Scale(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def fit(self, x: Tensor, mask: Tensor | None = None) -> None:
-        """Measure the finite rows of ``x`` that ``mask`` selects. A constant column keeps a deviation of 1."""
+        """Measure the finite rows of ``x`` that ``mask`` selects. A constant column keeps a ``std`` of 1."""
         x = widen(x.detach())
         kept = select(x.isfinite().all(-1), mask, False).reshape(-1)
         x = x.reshape(len(kept), -1)
@@ -83,7 +83,7 @@ class Dynamics(TensorDictModuleBase):
     tensor([[2.]])
     """
 
-    #: Whether :meth:`predict` fills in these parts of its :class:`Prediction`.
+    #: Whether :meth:`predict` fills in these fields of its :class:`Prediction`.
     predicts_reward = False
     predicts_termination = False
     #: The indices of the members in use, ``[elites]``.
@@ -124,11 +124,11 @@ class Dynamics(TensorDictModuleBase):
         return self.state_size if self.window is None else self.window.observations
 
     def predicted(self, state: Tensor) -> Tensor:
-        """The part of a state that the model predicts: all of it, unless it is a :class:`Window`."""
+        """The elements of a state that the model predicts: all, unless it is a :class:`Window`."""
         return state if self.window is None else state[..., self.window.predicted]
 
     def advance(self, state: Tensor, action: Tensor, predicted: Tensor, exogenous: Tensor | None = None) -> Tensor:
-        """The whole next state, given its ``predicted`` part and its exogenous values, which by default stay."""
+        """The whole next state, given its ``predicted`` elements and its exogenous values, which by default stay."""
         if self.window is None:
             return predicted
         exogenous = self.exogenous(state) if exogenous is None else exogenous
@@ -138,7 +138,7 @@ class Dynamics(TensorDictModuleBase):
         return state[..., :0] if self.window is None else self.window.newest(state)[..., self.predicted_size :]
 
     def regularizer(self) -> Tensor | None:
-        """What the likelihood loss adds for each member, ``[members]``, and leaves out of the reported figures."""
+        """What the likelihood loss adds for each member, ``[members]``, and leaves out of the reported metrics."""
         return None
 
     def vector(self, td: TensorDictBase, key: Key, size: int) -> Tensor:
@@ -167,7 +167,7 @@ class Dynamics(TensorDictModuleBase):
         return dict(zip(keys, (state,) if len(keys) == 1 else state.split(self.state_sizes, -1), strict=True))
 
     def standardize(self, td: TensorDictBase, *, mask_key: Key | None = "auto") -> None:
-        """Take the means and deviations of the inputs and targets from the training set ``td``, before training.
+        """Take the inputs' and targets' means and standard deviations from the training set ``td``, before training.
 
         ``mask_key`` says which rows count, as a loss's ``loss_mask_key`` does.
         """
@@ -179,7 +179,7 @@ class Dynamics(TensorDictModuleBase):
         """Use the members with the lowest ``held_out_loss``, ``[members]``, from now on. NaN ranks last."""
         if held_out_loss.shape != (self.members,):
             raise ValueError(
-                f"choose_elites needs a figure for each of {self.members} members, not shape "
+                f"choose_elites needs a loss for each of {self.members} members, not shape "
                 f"{list(held_out_loss.shape)}. ModelLikelihoodLoss.member_nll(batch) gives them."
             )
         self.elites.copy_(held_out_loss.argsort(stable=True)[: len(self.elites)])
@@ -199,7 +199,7 @@ class Dynamics(TensorDictModuleBase):
 
 
 class GaussianDynamics(Dynamics):
-    """An ensemble of diagonal Gaussians over the next state, computed in one batched product per layer.
+    """An ensemble of diagonal Gaussians over the next state, with one batched matrix multiplication per layer.
 
     The network reads standardised inputs and predicts the standardised change of state; call :meth:`standardize`
     before training. Its log-variance ``v`` is bounded softly, in those standardised units::

@@ -26,20 +26,21 @@ RAW_REWARD, PENALTY = ("next", "raw_reward"), ("next", "penalty")
 class ModelUncertainty(nn.Module):
     """``u(s, a) >= 0`` for each row of a batch, ``[*batch]``, without gradient.
 
-    Member ``m`` predicts the next state as ``mu_m`` with deviation ``sigma_m``, and norms are over the state.
+    Member ``m`` predicts the next state as ``mu_m`` with standard deviation ``sigma_m``, and norms are over the state.
 
     ================  =============================================================================
     ``kind``          ``u``
     ================  =============================================================================
     ``aleatoric``     ``max_m norm(sigma_m)``
     ``disagreement``  ``max_m norm(mu_m - mean_k mu_k)``
-    ``ensemble-std``  the root of the mean over dimensions of the population variance of ``mu_m``
-    ``filter``        ``1 - score(s, a, s')`` for one ``s'`` drawn from the elites
-    ``filter-std``    the population deviation of that score over ``draws`` such ``s'``
+    ``ensemble-std``  the root mean square, over dimensions, of the standard deviation of ``mu_m``
+    ``filter``        ``1 - D(s, a, s')`` for one ``s'`` drawn from the elites
+    ``filter-std``    the standard deviation of ``D`` over ``draws`` such ``s'``
     ================  =============================================================================
 
-    The last two need a trained ``transition_filter``. With ``with_reward``, the aleatoric norm also covers the
-    deviation of the model's reward head, if it has one, as MOPO's does.
+    Standard deviations are those of a population. The last two kinds need a trained ``transition_filter``, whose
+    output is ``D``. With ``with_reward``, the aleatoric norm also covers the standard deviation of the model's reward
+    head, if it has one, as MOPO's does.
     """
 
     with_reward = False
@@ -62,7 +63,7 @@ class ModelUncertainty(nn.Module):
                 f"Pass a transition_filter for the kinds 'filter' and 'filter-std' only; kind is {kind!r}."
             )
         if draws < 2:
-            raise ValueError(f"draws must be at least 2 to give a deviation, not {draws}.")
+            raise ValueError(f"draws must be at least 2 to give a standard deviation, not {draws}.")
         self.model, self.kind, self.transition_filter, self.draws = model, kind, transition_filter, draws
         self.with_reward = with_reward
 

@@ -59,10 +59,10 @@ class EliteSelector(nn.Module):
 class FilterSelector(nn.Module):
     """Draw several next states across the elites, and prefer those that look real::
 
-        R = -log(1 - min(score, 0.999)),    P(candidate) = softmax(R / temperature)
+        R = -log(1 - min(D, 0.999)),    P(candidate) = softmax(R / temperature)
 
     Args:
-        transition_filter: Gives the score.
+        transition_filter: Gives ``D``, the probability that a transition is real.
         candidates: How many to draw for each row and step.
         temperature: 0 takes the best candidate.
         threshold: End a rollout, as at a time limit, before a step whose ``R`` is lower. MOREC uses 0.6.
@@ -88,7 +88,7 @@ class FilterSelector(nn.Module):
         state, action = (x.unsqueeze(-2).expand(-1, self.candidates, -1) for x in (step.state, step.action))
         score = self.transition_filter(state, action, next_states).nan_to_num(0.0)
         realism = -(-score.clamp(max=MAX_SCORE)).log1p()
-        # The Gumbel trick samples the softmax without multinomial's wait for the device, and is argmax at 0.
+        # The Gumbel-max trick samples the softmax without multinomial's wait for the device, and is argmax at 0.
         noise = -torch.empty_like(realism).exponential_().clamp_min(torch.finfo(realism.dtype).tiny).log()
         best = (realism + self.temperature * noise).argmax(-1, keepdim=True)
         trusted = None if self.threshold is None else realism.gather(-1, best) >= self.threshold

@@ -14,11 +14,11 @@ from rlloss.plumbing.devices import capturing
 
 
 class TransitionFilter(nn.Module):
-    """Scores how real a transition looks, by the mean of snapshots of a discriminator taken during its training.
+    """The probability that a transition is real: the mean of snapshots of a discriminator taken during its training.
 
     Train it with :class:`~rlloss.TransitionFilterLoss`, and call :meth:`step` after each update. Calling it on
-    ``(state, action, next_state)`` gives the score, ``[*batch]``, in (0, 1). Of a window's next state, it
-    takes the part that the model predicts.
+    ``(state, action, next_state)`` gives that probability, ``[*batch]``, in (0, 1). Of a window's next state, it takes
+    the elements that the model predicts.
 
     Args:
         model: The model whose transitions it judges. Its standardisation is used for the inputs.

@@ -80,7 +80,7 @@ class DoubleQ(_OverActions):
     Args:
         q: Picks the next action. With ``None``, ``target`` picks, as in plain DQN.
         target: Values it, usually a :class:`~rlloss.Target` of ``q``.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: Above 0, blend in the following rows' rewards, which is Peng's Q(lambda).
     """
 
@@ -177,7 +177,7 @@ class ExpectedQ(_OverActions):
     Args:
         actor: An actor with a categorical distribution.
         critics: They write ``action_value``; usually a ``Target`` of an ``Ensemble``.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: As for :class:`~rlloss.ClippedDoubleQ`.
         temperature: Adds the entropy term.
     """

@@ -32,14 +32,14 @@ class ClippedDoubleQ(Estimator):
     Args:
         actor: Chooses the next action: the current actor in SAC, a ``Target`` of it in TD3.
         critics: One or more action values, usually a ``Target``.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: Above 0, blend in the following rows' rewards as a lambda-return does, with no off-policy correction.
             Each step's entropy counts in both branches of the recursion.
         temperature: Adds the entropy term above. Without it the target is hard.
         aggregate: The members' ``"min"``, their ``"mean"``, or their ``"max"``, which is the cautious one for a cost.
         subset: Aggregate over this many members, drawn anew for each call.
         action_spec: Bounds to clip the next action to.
-        target_noise: The deviation of the noise added to the next action, in half-ranges of ``action_spec``.
+        target_noise: The standard deviation of the noise added to the next action, in half-ranges of ``action_spec``.
         noise_clip: The largest such noise, in the same unit.
         deterministic: Take a stochastic actor's action without exploration, instead of a sample.
         keys: Other names for the entries, as for :meth:`set_keys`.

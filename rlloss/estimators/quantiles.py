@@ -26,7 +26,7 @@ class TruncatedQuantiles(Estimator):
         actor: Chooses the next action.
         critics: Each member writes ``K`` quantiles as ``state_action_value``; usually a ``Target``.
         drop: How many quantiles are left out for each member.
-        gamma: The discount.
+        gamma: The discount factor.
         temperature: Subtracts ``alpha * log pi`` from each quantile.
     """
 

@@ -23,9 +23,9 @@ def ssim(x: Tensor, y: Tensor, *, data_range: float = 1.0) -> Tensor:
 
         (2 mx my + C1) (2 cxy + C2) / ((mx^2 + my^2 + C1) (vx + vy + C2))
 
-    The local moments come from an 11 x 11 Gaussian window of deviation 1.5, with ``C1 = (0.01 * data_range)^2`` and
-    ``C2 = (0.03 * data_range)^2``. The mean is over the channels and the positions where the window fits, with no
-    padding. The result is at least float32, under autocast too.
+    The local moments come from an 11 x 11 Gaussian window of standard deviation 1.5, with
+    ``C1 = (0.01 * data_range)^2`` and ``C2 = (0.03 * data_range)^2``. The mean is over the channels and the positions
+    where the window fits, with no padding. The result is at least float32, under autocast too.
 
     >>> image = torch.rand(1, 16, 16)
     >>> round(ssim(image, image).item(), 4)

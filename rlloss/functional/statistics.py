@@ -11,7 +11,7 @@ from rlloss.functional.shapes import pad_right, widen
 
 
 def select(x: Tensor, mask: Tensor | None, fill: float = 0.0) -> Tensor:
-    """``x`` where the mask holds. A product would not do: 0 * NaN is NaN."""
+    """``x`` where the mask holds. Multiplying would not do: 0 * NaN is NaN."""
     return x if mask is None else torch.where(pad_right(mask, x.ndim), x, fill)
 
 
@@ -63,7 +63,7 @@ def _centered(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def standardize(x: Tensor, mask: Tensor | None = None) -> Tensor:
-    """``(x - mean) / (std + 1e-8)``, with the sample deviation of the selected elements.
+    """``(x - mean) / (std + 1e-8)``, with the sample standard deviation of the selected elements.
 
     Fewer than two elements are returned as they are.
 

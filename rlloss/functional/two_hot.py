@@ -8,12 +8,12 @@ from rlloss.functional.shapes import widen
 
 
 def _side(x: Tensor) -> Tensor:
-    # Not sign(x) and abs(x): their product has slope 0 at 0, where a two-hot head starts and the true slope is 1.
+    # Not sign(x) and abs(x): their product has gradient 0 at 0, where a two-hot head starts and the true one is 1.
     return torch.ones_like(x).copysign(x.detach())
 
 
 def symlog(x: Tensor) -> Tensor:
-    """``sign(x) * log(1 + |x|)``, with slope 1 at 0.
+    """``sign(x) * log(1 + |x|)``, with derivative 1 at 0.
 
     >>> symlog(torch.tensor([-1.0, 0.0, 1000.0]))
     tensor([-0.6931,  0.0000,  6.9088])

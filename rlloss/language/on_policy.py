@@ -32,7 +32,7 @@ class GRPOLoss(_NearReference):
     Args:
         policy: A :class:`TokenPolicy`.
         reference: ``policy.reference()``, or another model or policy.
-        clip: How far a token's ratio may fall and rise from 1 and still earn.
+        clip: The clip range: how far below and above 1 a token's ratio is clipped.
         beta: The weight of ``loss_kl``, which is ``loss.weights["kl"]``.
         aggregate: ``"token"``, ``"sequence"`` or a fixed length, as for :class:`~rlloss.Masked`.
         dual_clip: As for :class:`ClippedTokenLoss`.
@@ -107,7 +107,7 @@ class TokenPPOLoss(Compose):
     Args:
         policy: A :class:`TokenPolicy`.
         value: A :class:`TokenValue`.
-        clip: How far a token's ratio may fall and rise from 1 and still earn.
+        clip: The clip range: how far below and above 1 a token's ratio is clipped.
         critic_coeff: The weight of ``loss_critic``, a mean squared error.
         clip_value: Also clip the value's change from the stored ``token_value``.
         aggregate: As for :class:`~rlloss.Masked`.

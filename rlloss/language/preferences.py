@@ -34,7 +34,7 @@ class ImplicitReward(nn.Module):
         return self.policy
 
     def forward(self, ctx: Context) -> tuple[Tensor, Tensor]:
-        """Each sequence's score, and how many tokens it has."""
+        """Each sequence's implicit reward, and how many tokens it has."""
         log_probs, length = self.policy.log_probs(ctx), self.policy.mask(ctx).sum(-1)
         score = (log_probs - self.reference.log_probs(ctx).to(log_probs.dtype)).sum(-1)
         return score / length.clamp_min(1) if self.per_token else score, length
@@ -78,7 +78,7 @@ def _side(ctx: Context, key: Key) -> Context:
 
 
 class PreferenceLoss(Loss):
-    """``loss_preference``: a function of the margin between the two sides' scores."""
+    """``loss_preference``: a function of the margin between the two sides' rewards: implicit, or a reward model's."""
 
     @dataclass
     class _AcceptedKeys(Loss._AcceptedKeys):

@@ -29,7 +29,7 @@ def _distinct(x: Any) -> set[bytes]:
 
 
 def _parts(name: str, x: Any, space: dict[str, Any]) -> Iterator[tuple[str, np.ndarray | set[bytes]]]:
-    """The parts of ``x``, each flattened as Gymnasium does it, or its distinct values if no recipe would observe it.
+    """Each leaf of ``x``, flattened as Gymnasium does it, or its distinct values if no recipe would observe it.
 
     ``space`` is Minari's description, which keeps a dictionary's order. The space that Minari rebuilds does not.
     """
@@ -79,7 +79,7 @@ def _minari_arrays(
 
 
 def minari_columns(folder: Path, given: Container[str]) -> Columns:
-    """The parts of a dictionary are side by side in ``observations``, and apart as ``observations/NAME``."""
+    """The entries of a dictionary are side by side in ``observations``, and apart as ``observations/NAME``."""
     dataset = require("minari", "offline").MinariDataset(folder)
     serialize, stored = (
         require("minari.serialization", "offline").serialize_space,
@@ -135,7 +135,7 @@ def d3rlpy_columns(stored: Columns) -> Columns:
         ends = [np.arange(len(stored[f"actions_{i}"]()), 0, -1) == 1 for i in episodes]
         return np.concatenate([x & bool(stored[f"terminated_{i}"]() or not flagged) for i, x in enumerate(ends)])
 
-    count = sum(name.startswith("observations_0_") for name in stored)  # Of a tuple's parts.
+    count = sum(name.startswith("observations_0_") for name in stored)  # Of a tuple's elements.
     observations = [f"observations_{{}}_{part}" for part in range(count)] or ["observations_{}"]
     return {
         "observations": partial(joined, *observations),

@@ -62,7 +62,7 @@ def _stored(dataset: Any, part: Any = ()) -> Any:
     if size > psutil.virtual_memory().total:
         raise LogError(
             f"{dataset.name[1:]!r} declares {len(dataset):,} rows, or {size / 2**30:,.0f} GiB, which is more than the "
-            "memory. Resize it to the rows that were written, or save a part."
+            "memory. Resize it to the rows that were written, or save fewer."
         )
     return dataset[part]
 

@@ -25,7 +25,7 @@ def _refuse_hour_twice(clock: Block, order: np.ndarray, episode: np.ndarray) -> 
 
 def sort_by_time(blocks: dict[str, Block], clock: str, check_order: bool) -> None:
     """Put each episode's rows together in the order of their time, and the episodes in the order of their starts."""
-    if check_order:  # An older run's episodes end where its stamps jump as plain numbers.
+    if check_order:  # An older run's episodes end where its timestamps jump as plain numbers.
         blocks[clock] = Block(from_stamps(blocks[clock].values), blocks[clock].layout)
     time, labels = blocks[clock].values[:, 0], blocks.get("episodes")
     order = np.argsort(time, kind="stable")

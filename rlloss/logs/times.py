@@ -1,4 +1,4 @@
-"""Dates, clock times and stamps, as seconds."""
+"""Dates, clock times and timestamps, as seconds."""
 
 import datetime as dt
 import re

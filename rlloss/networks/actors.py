@@ -60,7 +60,7 @@ class _StochasticActor(_Actor):
 
 
 class TanhGaussianActor(_StochasticActor):
-    """SAC's actor. ``network`` returns the means, then the log-deviations, which are clamped to [-20, 2].
+    """SAC's actor. ``network`` returns the means, then the log standard deviations, clamped to [-20, 2].
 
     >>> from tensordict import TensorDict
     >>> from torchrl.data import Bounded
@@ -86,7 +86,7 @@ class TanhGaussianActor(_StochasticActor):
         size = self.low.shape[-1]
         if features.shape[-1] != 2 * size:
             raise ValueError(
-                f"The network must return {size} means and {size} log-deviations, not {features.shape[-1]}."
+                f"The network must return {size} means and {size} log standard deviations, not {features.shape[-1]}."
             )
         loc, log_scale = features.chunk(2, -1)
         return TanhGaussian(loc, log_scale.clamp(-20, 2).exp(), self.low, self.high)

@@ -22,7 +22,7 @@ def _block(width: int, inner: int, members: int, activation: Callable[[], nn.Mod
 
 
 class ResidualMLP(Backbone):
-    """A perceptron with one block ``x + MLP(LayerNorm(x))`` per entry of ``hidden``. The first sets the width of ``x``.
+    """A residual MLP: a block ``x + MLP(LayerNorm(x))`` per entry of ``hidden``. The first sets the width of ``x``.
 
     >>> ResidualMLP(3, 2, members=5, hidden=(8, 8))(torch.zeros(4, 3)).shape
     torch.Size([4, 5, 2])
@@ -52,7 +52,7 @@ class ResidualMLP(Backbone):
 class FeatureTransformer(Backbone):
     """A transformer in which each input number is a token, and one more token gives the output.
 
-    It has one block per entry of ``hidden``, which is the width of that block's perceptron. A token has ``width``
+    It has one block per entry of ``hidden``, which is the width of that block's MLP. A token has ``width``
     numbers, which ``heads`` heads of attention share.
     """
 
@@ -91,7 +91,7 @@ class TemporalConvolution(Backbone):
     """Causal convolutions over a history of ``steps`` steps of ``step_size`` numbers each, the newest last.
 
     Each layer joins pairs of neighbours, so that its reach doubles, until one position has seen the whole history.
-    That and any inputs after the history, such as an action, go to a perceptron. The convolutions have ``hidden[0]``
+    That and any inputs after the history, such as an action, go to an MLP. The convolutions have ``hidden[0]``
     channels.
     """
 

@@ -27,7 +27,7 @@ class _Diagonal(UncheckedDistribution):
         # Comparing shapes of unequal length would tie an exported policy's batch size to the action's.
         if loc.ndim != scale.ndim or loc.shape != scale.shape:
             loc, scale = torch.broadcast_tensors(loc, scale)
-        # Scores are computed in float32 at least; samples go back to the networks in their own dtype.
+        # Log-probabilities are computed in float32 at least; samples go back to the networks in their own dtype.
         self.dtype = loc.dtype
         self.loc, self.scale = widen(loc), widen(scale)
         super().__init__(loc.shape[:-1], loc.shape[-1:])
@@ -72,9 +72,9 @@ class Gaussian(_Diagonal):
 class TanhGaussian(_Diagonal):
     """A diagonal Gaussian over the last dimension, squashed into ``[low, high]`` by a tanh.
 
-    :meth:`log_prob` scores a stored action, taken to lie at least 1e-6 half-ranges inside the bounds. A collector
-    records that same number, so an unchanged policy has a ratio of 1 even when it saturates. :meth:`draw` scores
-    its own sample before the tanh, which is exact however saturated; losses use it for fresh actions.
+    :meth:`log_prob` takes a stored action to lie at least 1e-6 half-ranges inside the bounds. A collector records
+    that same log-probability, so an unchanged policy has a ratio of 1 even when it saturates. :meth:`draw` computes
+    that of its own sample before the tanh, which is exact however saturated; losses use it for fresh actions.
 
     >>> policy = TanhGaussian(torch.full((1,), 10.0), torch.ones(1), low=-2.0, high=2.0)
     >>> policy.log_prob(torch.tensor([2.0])).isfinite()

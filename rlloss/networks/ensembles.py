@@ -22,8 +22,8 @@ class Ensemble(TensorDictModuleBase):
     """Join any critics into one that writes ``[*batch, *agents, N]``, one column per member.
 
     The members are held as they are, and may differ in architecture. They must write the same key: ``out_key``, by
-    default ``"state_action_value"`` if they write that and otherwise their last output. Four or more perceptrons of
-    one shape run as one batched product per layer.
+    default ``"state_action_value"`` if they write that and otherwise their last output. Four or more MLPs of
+    one shape run as one batched matrix multiplication per layer.
 
     >>> from tensordict import TensorDict
     >>> from torchrl.modules import MLP, ValueOperator
@@ -80,7 +80,7 @@ class EnsembleLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if (
             self.weight.shape[-1] == 1 and x.is_cpu and not tracing()
-        ):  # BLAS is several times slower at so thin a product.
+        ):  # BLAS is several times slower at so thin a matrix multiplication.
             return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, x, self.weight)
 
@@ -107,7 +107,7 @@ class Backbone(nn.Module):
 
 
 class EnsembleMLP(Backbone):
-    """``members`` independent perceptrons, computed in one batched product per layer.
+    """``members`` independent MLPs, computed in one batched matrix multiplication per layer.
 
     The inputs are concatenated along their last dimension. The result is ``[*batch, members]``, which is what a
     critic writes, or ``[*batch, members, out_features]`` if ``out_features`` is given.

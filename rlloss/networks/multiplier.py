@@ -1,4 +1,4 @@
-"""The dual variable of a constraint."""
+"""The Lagrange multiplier of a constraint."""
 
 import math
 

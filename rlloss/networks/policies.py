@@ -152,7 +152,7 @@ def stored_action_keys(actor: Any, action: Key, score: Key | None = None) -> lis
 def _lean(head: Any, td: TensorDictBase) -> Distribution | None:
     """Our equal of the head's distribution, if it is one of TorchRL's Gaussians with its ordinary options.
 
-    Those take longer to build and score than a small network does to run, and ``TanhNormal`` waits for the device.
+    Those take longer to build and evaluate than a small network does to run, and ``TanhNormal`` waits for the device.
     """
     squashed = head.distribution_class is TanhNormal
     if not (squashed or head.distribution_class is IndependentNormal):

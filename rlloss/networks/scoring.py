@@ -1,7 +1,7 @@
 """Samples, log-probabilities, entropies and divergences of any policy distribution.
 
-Every score is summed over the action's own dimensions and over the components of a composite action, which leaves
-``[*batch, *agents]``.
+Log-probabilities, entropies and divergences are summed over the action's own dimensions and over the components of a
+composite action, which leaves ``[*batch, *agents]``.
 """
 
 from collections.abc import Callable
@@ -81,7 +81,7 @@ def check_reparameterized(dist: Any, user: str) -> None:
 
 
 def add_components(scores: list[Tensor]) -> Tensor:
-    """Add the scores of a composite action's components, over the dimensions that they all have."""
+    """Add the log-probabilities of a composite action's components, over the dimensions that they all have."""
     ndim = min(score.ndim for score in scores)
     flat = [score.flatten(ndim).sum(-1) if score.ndim > ndim else score for score in scores]
     return sum(flat[1:], flat[0])
@@ -129,7 +129,7 @@ def action_shape(dist: Any) -> tuple[int, ...]:
 
 
 def as_action(dist: Any, stored: Tensor) -> Tensor:
-    """A stored action in a dtype that ``dist`` can score, and off a bound where its density has no value."""
+    """A stored action in a dtype that ``dist.log_prob`` takes, and off a bound where its density has no value."""
     if isinstance(dist, Gaussian | TanhGaussian):
         return stored
     base = _base(dist)

@@ -1,4 +1,4 @@
-"""Slow copies of networks."""
+"""Target networks: slow copies of networks."""
 
 import copy
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -89,8 +89,8 @@ class Target(TensorDictModuleBase):
 
     Args:
         module: The source.
-        tau: How far this target moves, in place of the ``tau`` of ``update_targets`` or ``Update``. With 0 it is a
-            fixed reference, and with 1 a hard copy.
+        tau: The step size of this target's soft (Polyak) update, in place of the ``tau`` of ``update_targets`` or
+            ``Update``. With 0 it is a fixed reference, and with 1 a hard copy.
         every: It moves on the first of so many such steps. The count is in the state dict.
 
     >>> layer = nn.Linear(1, 1, bias=False)

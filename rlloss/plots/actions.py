@@ -34,7 +34,7 @@ def _act(actor: nn.Module, states: TensorDictBase, key: Key, exploration: Any) -
     with exploring(exploration):
         result = actor(scratch(states.exclude(key)))
     if not isinstance(action := result.get(key, None), Tensor):
-        raise missing_key(key, result, "Name the entry, or the part of a composite action, with action_key=....")
+        raise missing_key(key, result, "Name the entry, or a composite action's component, with action_key=....")
     return action
 
 

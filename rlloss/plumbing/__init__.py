@@ -1,1 +1,1 @@
-"""Keys, coefficients, freezing and calls, with every read of a private part of torch, tensordict or TorchRL."""
+"""Keys, coefficients, freezing and calls, and the private APIs of tensordict and TorchRL that they need."""

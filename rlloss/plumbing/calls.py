@@ -48,7 +48,7 @@ def split_actor(actor: Any) -> tuple[list[Any], Any] | None:
 
 
 def without_choice(network: Any) -> Any:
-    """The part of a plain ``QValueActor`` that gives its values or logits, or any other network as it is."""
+    """The submodule of a plain ``QValueActor`` that gives its values or logits, or any other network as it is."""
     is_actor = type(network) in (QValueActor, DistributionalQValueActor)
     if not (is_actor and unobserved(network) and is_plain_sequence(network)):
         return network

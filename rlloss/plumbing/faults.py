@@ -1,4 +1,4 @@
-"""The fault flag: how a check of values refuses a batch on any device, without waiting for it.
+"""The fault flag: how a check of values refuses a batch on any device, without a host-device synchronisation.
 
 A check is a boolean tensor and its cause. Where reading it is free, it raises at once. Elsewhere the checks of one call
 are joined into one number, which follows the device, the graph and the ranks, and is read when it has arrived.

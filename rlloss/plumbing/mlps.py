@@ -1,4 +1,4 @@
-"""Recognise plain perceptrons, and run them straight from their weights: frozen, or many as one batched product."""
+"""Recognise plain MLPs, and run them from their weights: frozen, or many as one batched matrix multiplication."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def _together(networks: list[Any], joined: Tensor, held: Callable[[Any], Any]) -
     x = joined.reshape(-1, joined.shape[-1]).T.expand(len(networks), -1, -1)
     for before, layers in itertools.pairwise([[None], *zip(*networks, strict=True)]):
         if type(layers[0]) is not tuple:
-            # No backward pass needs a product's result, and a new tensor of this size costs more than the ReLU.
+            # No backward pass needs a linear layer's result, and a new tensor of this size costs more than the ReLU.
             x = x.relu_() if type(layers[0]) is nn.ReLU and type(before[0]) is tuple else layers[0].forward(x)
             continue
         weights, biases = zip(*layers, strict=True)
@@ -64,7 +64,7 @@ def _together(networks: list[Any], joined: Tensor, held: Callable[[Any], Any]) -
 
 
 def run_perceptrons(members: Sequence[Any], td: Any, *, frozen: bool = False) -> Tensor | None:
-    """The members' outputs side by side, or ``None`` unless all are plain perceptrons of the same inputs."""
+    """The members' outputs side by side, or ``None`` unless all are plain MLPs of the same inputs."""
     if not members or torch.compiler.is_compiling():
         return None
     networks: list[Any] = []

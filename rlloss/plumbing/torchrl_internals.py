@@ -1,4 +1,4 @@
-"""TorchRL's base classes, and the private parts of its losses, modules and buffers that rlloss reads."""
+"""TorchRL's base classes, and the private APIs of its losses, modules and buffers that rlloss reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

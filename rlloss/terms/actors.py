@@ -37,7 +37,7 @@ class QPolicyLoss(Loss):
 
     Args:
         actor: A deterministic actor, or one with a reparameterised distribution.
-        critics: The action values to climb.
+        critics: The action values to maximise.
         temperature: Adds the entropy term.
         aggregate: Which value to use: the members' ``"min"``, their ``"mean"``, their ``"max"``, or the ``"first"``.
             Critics that write quantiles need ``"mean"``.
@@ -182,7 +182,7 @@ class ClippedSurrogateLoss(AdvantageLoss):
     """``loss_objective``: PPO's ``-min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A)``. Trains ``actor``.
 
     Reads ``action``, ``action_log_prob`` and ``advantage``. Its metrics are ``kl``, the estimate
-    ``ratio - 1 - log(ratio)`` of the divergence from the collecting policy, and ``clip_fraction``.
+    ``ratio - 1 - log(ratio)`` of the KL divergence from the collecting policy, and ``clip_fraction``.
     """
 
     clip_epsilon: Tensor

@@ -42,7 +42,7 @@ class BehaviorCloningLoss(Loss):
 
 
 def _holds_nan(dist: Any, like: Tensor) -> Tensor:
-    """Where a parameter of ``dist`` is NaN, shaped as its scores ``like``."""
+    """Where a parameter of ``dist`` is NaN, shaped as its log-probabilities ``like``."""
     found = [torch.zeros_like(like, dtype=torch.bool)]
 
     def note(x: Tensor) -> Tensor:
@@ -115,8 +115,8 @@ class AdaptiveKLLoss(Loss):
 
     Args:
         actor: A stochastic actor.
-        target: The divergence to aim for in a round.
-        coeff: Where the coefficient starts. At 0 it stays 0.
+        target: The KL divergence to aim for in a round.
+        coeff: The initial coefficient. At 0 it stays 0.
         snapshot: Penalise ``KL(pi_old || pi)`` against a copy of the actor from before the round, and read no stored
             action. Use it on replayed data, which older policies collected.
     """

@@ -26,8 +26,8 @@ class Constrained(Loss):
     Args:
         term: A loss with one objective.
         limit: The highest mean to allow. It is a coefficient, so ``loss.limit = 0.5`` changes it.
-        initial: Where ``multiplier`` starts. It is among the ``trained_parameters()``, and usually wants a higher
-            learning rate than the networks.
+        initial: The initial value of ``multiplier``. It is among the ``trained_parameters()``, and usually wants a
+            higher learning rate than the networks.
         size: The objective ends in a dimension of this size, and each entry has the limit and a multiplier of its own.
 
     >>> import torch

@@ -184,7 +184,7 @@ class ValueLoss(Loss):
     def closure(self, batch: TensorDictBase) -> Closure:
         """What a trust-region optimiser's ``step`` takes: half the mean of ``loss_value`` on ``batch``.
 
-        The network counts as the Gaussian ``N(V(s), 1)``, so a step's divergence is half the mean squared change of
+        The network counts as the Gaussian ``N(V(s), 1)``, so a step's KL divergence is half the mean squared change of
         the value. The targets do not enter the curvature.
         """
         return partial(ValueRegion, self, self.context(batch))

@@ -53,7 +53,9 @@ def test_a_users_term_is_refused_for_its_gradient_and_by_its_own_check(compile, 
     batch["observation"][3] = 100
     update(batch)
     batch["observation"][1] = 0
-    with pytest.raises(rlloss.BatchError, match=r"gradient of loss_root is not finite for network\.weight.*a root"):
+    with pytest.raises(
+        rlloss.BatchError, match=r"gradient of loss_root is not finite for network\.weight.*square root"
+    ):
         update(batch)
     batch["observation"][1] = 100
     with pytest.raises(rlloss.BatchError, match=r"too large\. Scale it\. See row \[1\] \(1 of 4 rows\)"):

@@ -39,7 +39,7 @@ class IntrinsicReward(Renamable, Tunable):
 
     Args:
         curiosity: An :class:`~rlloss.RNDLoss` or a :class:`~rlloss.VAELoss`.
-        gamma: The discount of ``F``, usually the intrinsic stream's.
+        gamma: The discount factor of ``F``, usually the intrinsic stream's.
         keys: Another name for ``intrinsic_reward``.
     """
 

@@ -21,7 +21,7 @@ class CuriosityPPOLoss(Compose):
         actor: A stochastic actor, which stored ``action_log_prob`` when it collected.
         streams: The reward streams, whose value heads it trains.
         curiosity: An :class:`~rlloss.RNDLoss` or a :class:`~rlloss.VAELoss`.
-        clip_epsilon: How far the likelihood ratio may move from 1 and still earn.
+        clip_epsilon: The clip range: the likelihood ratio is clipped this far from 1.
         normalize_advantage: Standardise the combined advantage of each batch; with ``"agent"``, each agent's apart.
         critic_coeff: The weight of each head's mean squared error.
         entropy_coeff: The weight of ``loss_entropy``.

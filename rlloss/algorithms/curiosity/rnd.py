@@ -24,7 +24,7 @@ class RNDLoss(CuriosityLoss):
     Args:
         predictor: Maps ``[rows, ...]`` to ``[rows, features]``. A ``TensorDictModule`` also names the entry to read.
         target: A random network with the same outputs. It is fixed from now on, and stays in evaluation mode.
-        proportion: The chance that a row is learned from, drawn anew in each call.
+        proportion: The probability that a row is learned from, drawn anew in each call.
         normalizer: Standardises ``x``, usually ``RunningMoments(shape, clip=5.0)``. A call never moves it.
         frames: How many frames are stacked, newest last, in the observation's first dimension. Only that one is used.
 

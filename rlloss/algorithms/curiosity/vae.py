@@ -28,8 +28,8 @@ class VAELoss(CuriosityLoss):
         decoder: Maps ``[rows, latents]`` back to the shape of ``x``.
         reconstruction: ``"mse"``, the mean squared error over the elements, or ``"ssim"``, which is ``1 - SSIM`` and
             needs images ``[channels, height, width]`` in [0, 1].
-        beta: The divergence's weight. ``None`` is one over the number of elements in ``x``.
-        proportion: The chance that a row is learned from, drawn anew in each call.
+        beta: The weight of the KL divergence. ``None`` is one over the number of elements in ``x``.
+        proportion: The probability that a row is learned from, drawn anew in each call.
         normalizer: Standardises ``x`` for ``"mse"``, usually ``RunningMoments(shape, clip=5.0)``.
         frames: How many frames are stacked, newest last, in the observation's first dimension. Only that one is used.
 

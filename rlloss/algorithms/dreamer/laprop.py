@@ -23,7 +23,7 @@ from rlloss.plumbing.devices import capturing
 
 
 class _Group(dict[str, Any]):
-    """A parameter group whose rate a CUDA graph reads from the device, however it is set."""
+    """A parameter group whose learning rate a CUDA graph reads from the device, however it is set."""
 
     rate: torch.Tensor | None = None
     captured = False
@@ -31,7 +31,9 @@ class _Group(dict[str, Any]):
     def rate_on(self, device: torch.device) -> Any:
         self.captured |= capturing()
         if isinstance(self["lr"], torch.Tensor) and self["lr"].is_cpu and self.captured:
-            raise RuntimeError("A CUDA graph cannot read a rate on the CPU. Give LaProp a number, or lr.to(device).")
+            raise RuntimeError(
+                "A CUDA graph cannot read a learning rate on the CPU. Give LaProp a number, or lr.to(device)."
+            )
         if device.type != "cuda" or isinstance(self["lr"], torch.Tensor):
             return self["lr"]
         if self.rate is None:
@@ -58,7 +60,7 @@ class _Group(dict[str, Any]):
 
 
 class LaProp(torch.optim.Optimizer):
-    """LaProp, which normalises a gradient before the momentum where Adam does so after, with adaptive clipping::
+    """LaProp, which unlike Adam normalises a gradient before the momentum, with adaptive gradient clipping::
 
         g <- g * min(1, clip * max(|p|, 0.001) / |g|)        for each tensor
         v <- beta2 * v + (1 - beta2) * g^2
@@ -71,9 +73,9 @@ class LaProp(torch.optim.Optimizer):
         params: Parameters, or groups of them.
         lr: The learning rate.
         betas: The decay of ``m`` and of ``v``.
-        eps: Added to the root of ``v``.
+        eps: Added to the square root of ``v``.
         clip: The largest norm of a tensor's gradient, relative to the tensor's own. ``None`` does not clip.
-        warmup: The number of steps over which the rate rises to ``lr``.
+        warmup: The number of steps over which the learning rate rises to ``lr``.
 
     >>> weight = torch.ones(1, requires_grad=True)
     >>> weight.grad = torch.tensor([50.0])

@@ -22,7 +22,7 @@ class DreamerV3Loss(Compose):
     """DreamerV3: ``loss_reconstruction``, ``loss_reward``, ``loss_kl``, ``loss_continuation`` if the model has that
     head, ``loss_actor``, ``loss_critic`` and, in the 2025 version, ``loss_replay_critic``.
 
-    Call ``update_targets(0.02)`` after each optimiser step, or with a larger rate after every few.
+    Call ``update_targets(0.02)`` after each optimiser step, or with a larger ``tau`` after every few.
 
     Args:
         world_model: The model.
@@ -33,14 +33,14 @@ class DreamerV3Loss(Compose):
         horizon: The number of imagined actions.
         harmonize: Learn the weights of the first three terms, which become ``loss_harmonized_reconstruction`` and
             so on. The two KL weights then only set their balance.
-        gamma: The discount.
+        gamma: The discount factor.
         lmbda: The lambda of the returns.
         gradient: The actor's gradient, as for :class:`~rlloss.ImaginedPolicyLoss`, instead of the version's.
         continuation: How dreams end, as for :class:`~rlloss.Imagination`, instead of the version's way.
         entropy_coeff: The weight of the actor's entropy.
         normalize_returns: Divide advantages by the running range of the returns.
         kl_weights: The ``dynamics`` and ``representation`` of :class:`~rlloss.LatentKLLoss`, instead of the version's.
-        free_nats: The KL below which that term has no gradient.
+        free_nats: Free bits: the KL below which that term has no gradient.
         continuation_weight: The weight of ``loss_continuation``.
         state_entropy_coeff: The weight of the imagined states' entropy in the actor's objective.
         sample: Dream with samples of the prior; otherwise with its mode.

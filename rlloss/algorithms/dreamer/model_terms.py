@@ -129,7 +129,7 @@ class ContinuationLoss(_ModelLoss):
 
 
 class LatentKLLoss(_ModelLoss):
-    """``loss_kl``: draws the prior ``p`` and the posterior ``q`` together, each at its own rate::
+    """``loss_kl``: KL balancing, which pulls the prior ``p`` and the posterior ``q`` together with a weight each::
 
         dynamics * max(free_nats, KL(sg(q) || p)) + representation * max(free_nats, KL(q || sg(p)))
 

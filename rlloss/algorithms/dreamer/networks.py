@@ -42,7 +42,7 @@ def check_version(version: Any) -> None:
 
 
 def initialize(weight: Tensor, inputs: int, scale: float = 1.0) -> None:
-    """A normal cut at two deviations, with variance ``scale**2 / inputs``."""
+    """A normal truncated at two standard deviations, with variance ``scale**2 / inputs``."""
     with torch.no_grad():
         nn.init.trunc_normal_(weight).mul_(scale * 1.1368 / inputs**0.5)
 

@@ -67,7 +67,7 @@ class _BlockCore(nn.Module):
             raise ValueError(f"belief_size must be a multiple of blocks, and they are {belief} and {blocks}.")
         self.blocks, size = blocks, belief // blocks
         self.embed = nn.ModuleList(nn.Sequential(*hidden_layer(n, width, "2025")) for n in (belief, state, action))
-        # Every block reads its own part of the belief and all three embeddings, which need not be repeated for that.
+        # Every block reads its own slice of the belief and all three embeddings, which need not be repeated.
         self.own = _BlockLinear(blocks, size, size)
         self.shared = linear(3 * width, belief, bias=False)
         for weight in (self.own.weight, self.shared.weight):

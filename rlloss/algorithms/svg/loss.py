@@ -31,7 +31,7 @@ class SVGLoss(Compose):
         reward: A differentiable ``reward(state, action, next_state)``, or ``None`` for the model's reward head.
         temperature: A fixed alpha, or a :class:`~rlloss.Temperature`. A learned one adds ``loss_alpha``.
         target_entropy: What a learned temperature steers the entropy to.
-        gamma: The discount.
+        gamma: The discount factor.
         max_ratio: The clip of the importance ratios.
     """
 

@@ -171,7 +171,7 @@ class TrajectorySVGLoss(_ValueGradientLoss):
         actor: As for :class:`OneStepSVGLoss`.
         model: The dynamics.
         reward: As for :class:`OneStepSVGLoss`.
-        gamma: The discount.
+        gamma: The discount factor.
         value: Adds the last term above, frozen, to each episode or fragment that ends without terminating.
     """
 

@@ -67,7 +67,7 @@ def reproduce(dist: D.Distribution | Tensor, value: Tensor) -> Tensor:
 
 def reproduce_scored(dist: Any, value: Tensor) -> tuple[Tensor, Tensor]:
     """The reproduced sample and its log-probability, with gradient through the sample and the parameters."""
-    if isinstance(dist, TanhGaussian):  # Scored before the tanh, whose inverse has no gradient where it saturates.
+    if isinstance(dist, TanhGaussian):  # Before the tanh, whose inverse has no gradient where it saturates.
         noise = _noise(dist, dist.unsquash(value))
         x = torch.addcmul(dist.loc, dist.scale, noise)
         return dist.squash(x), dist._score(x, noise)

@@ -37,7 +37,7 @@ class TDMPC2Loss(Compose):
         prior: A :class:`~rlloss.modules.PolicyPrior`, or TorchRL's equal.
         critics: TorchRL's ``TdMpc2QEnsemble``.
         horizon: The most steps that the model predicts from one observation. A cut ends them sooner.
-        gamma: The discount.
+        gamma: The discount factor.
         rho: The factor by which each further step counts less.
         consistency_coeff: The weight of ``loss_consistency``.
         reward_coeff: The weight of ``loss_reward``.

@@ -23,16 +23,16 @@ class KFAC(TrustRegionOptimizer):
         step = min(lr, sqrt(2 * max_kl / grad.Delta)) * Delta
 
     ``A`` is the second moment of the layer's inputs. ``G`` is that of the gradients, at the layer's output, of the
-    log-likelihood of the network's own samples. ``k`` is the root of the ratio of their mean eigenvalues.
+    log-likelihood of the network's own samples. ``k`` is the square root of the ratio of their mean eigenvalues.
 
-    Linear layers and ungrouped convolutions are preconditioned. Any other parameter, such as a free log-deviation,
-    takes its plain gradient as ``Delta``. The network carries hooks only while :meth:`step` runs it.
+    Linear layers and ungrouped convolutions are preconditioned. Any other parameter, such as a free log standard
+    deviation, takes its plain gradient as ``Delta``. The network carries hooks only while :meth:`step` runs it.
 
     Args:
         module: The actor or the critic.
-        max_kl: The bound on a step's divergence as the factors predict it, and as the line search measures it.
+        max_kl: The bound on a step's KL divergence as the factors predict it, and as the line search measures it.
         damping: Added to the curvature.
-        decay: The share of the old factors in their running average. Small batches need more, such as 0.99.
+        decay: The weight of the old factors in their running average. Small batches need more, such as 0.99.
         eigen: EKFAC: keep the factors' eigenvectors, and measure the curvature along them from per-sample gradients.
         line_search: Check and shorten the step as :class:`TRPO` does.
         lr: The largest multiple of ``Delta`` that a step may be.
@@ -98,7 +98,7 @@ class KFAC(TrustRegionOptimizer):
         if outputs and gradient.isfinite().all():  # One NaN would stay in the running factors for good.
             with torch.enable_grad():
                 scores = region.own_scores()
-                # The sum, not the mean: each row's error is then the gradient of its own score.
+                # The sum, not the mean: each row's error is then the gradient of its own log-likelihood.
                 sums = [select(score, ctx.mask_for(score)).sum() for score in scores]
             draws = [torch.autograd.grad(x, outputs, retain_graph=True, allow_unused=True) for x in sums]
             errors = dict(zip(outputs, zip(*draws, strict=True), strict=True))

@@ -132,7 +132,7 @@ class LayerSamples:
         return _sum(_gram(self._rows(part)) for part in self._parts())
 
     def error_products(self) -> Tensor:
-        """The sum of ``e e^T``, averaged over the draws after the product."""
+        """The sum of ``e e^T``, averaged over the draws after the outer product."""
         return _sum(_gram(e) for e in self.errors) / len(self.errors)
 
     def squared_gradients(self, input_basis: Tensor, error_basis: Tensor) -> Tensor:

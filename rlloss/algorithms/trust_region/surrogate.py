@@ -1,4 +1,4 @@
-"""The surrogate that TRPO and ACKTR climb."""
+"""The surrogate that TRPO and ACKTR maximise."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ class TrustRegionLoss(AdvantageLoss):
     """``loss_objective``: the unclipped surrogate ``-ratio * A``. Trains ``actor``.
 
     Reads ``action``, ``action_log_prob`` and ``advantage``. Its metric ``kl`` is the estimate
-    ``ratio - 1 - log(ratio)`` of the divergence from the collecting policy. Nothing in the loss bounds a step: pass
+    ``ratio - 1 - log(ratio)`` of the KL divergence from the collecting policy. Nothing in the loss bounds a step: pass
     :meth:`closure` to :class:`rlloss.optim.TRPO` or :class:`rlloss.optim.KFAC`.
 
     Args:

@@ -18,7 +18,7 @@ Product = Callable[[Tensor], Tensor]
 
 
 def fisher_product(region: Region, parameters: Sequence[Tensor], damping: float) -> Product:
-    """The function ``v -> F v + damping * v``, with F the Hessian of the mean divergence at theta0."""
+    """The function ``v -> F v + damping * v``, with F the Hessian of the mean KL divergence at theta0."""
     with torch.enable_grad():
         slopes = torch.autograd.grad(region.kl(), parameters, create_graph=True, allow_unused=True)
     used = [i for i, slope in enumerate(slopes) if slope is not None and slope.requires_grad]
@@ -56,7 +56,7 @@ class TRPO(TrustRegionOptimizer):
 
         x = (F + damping * I)^-1 g        step = sqrt(2 * max_kl / x.(F + damping * I)x) * x
 
-    The search takes the first of ``0.8^k * step``, k = 0 to 14, whose measured divergence is within ``max_kl`` and
+    The search takes the first of ``0.8^k * step``, k = 0 to 14, whose measured KL divergence is within ``max_kl`` and
     which earns a tenth of the improvement that the gradient promises. If none does, the parameters stay exactly as
     they were.
 
@@ -101,6 +101,6 @@ class TRPO(TrustRegionOptimizer):
         gradient = self._gradient(region)
         product = fisher_product(region, self._parameters(), options["damping"])
         x, residual, iterations = conjugate_gradient(product, gradient, options["cg_iterations"])
-        curvature = float(x.dot(gradient - residual))  # x.Fx, without one more product.
+        curvature = float(x.dot(gradient - residual))  # x.Fx, without one more Fisher-vector product.
         step = x * math.sqrt(2 * options["max_kl"] / (curvature + 1e-8)) if 0 < curvature < math.inf else None
         return self._take(region, gradient, step, cg_iterations=iterations, cg_residual=residual.norm())

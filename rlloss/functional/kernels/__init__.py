@@ -1,1 +1,1 @@
-"""Back ends of the scan and of recurrent layers. Each takes contiguous tensors."""
+"""Back ends of the scan, of recurrent layers and of Adam's step. Each takes contiguous tensors."""

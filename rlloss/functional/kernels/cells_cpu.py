@@ -35,7 +35,7 @@ def _exp_parts(x: Any) -> Any:
     # Adding 1.5 * 2**23 rounds to a whole number, and leaves that in the lowest bits.
     shifted = _f(x * _f(1.44269504) + _f(12582912))
     whole = shifted - _f(12582912)
-    r = x - whole * _f(0.693359375) + whole * _f(2.12194440e-4)  # log(2), in an exact part and a remainder.
+    r = x - whole * _f(0.693359375) + whole * _f(2.12194440e-4)  # log(2), as an exact number and a remainder.
     series = _f(1 / 24) + r * (_f(1 / 120) + r * (_f(1 / 720) + r * _f(1 / 5040)))
     scale = np.int32((shifted.view(np.int32) + 127) << 23).view(np.float32)
     return scale, r + r * r * (_f(1 / 2) + r * (_f(1 / 6) + r * series))
