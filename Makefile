@@ -59,7 +59,7 @@ notebooks: .venv/dev.stamp
 gpu:
 	$(PYTHON) -m pytest --cuda real tests/cuda
 	$(PYTHON) -m pytest -m cuda tests/functional
-	$(PYTHON) -m tests.benchmarks --device cuda gae updates
+	$(PYTHON) -m tests.benchmarks --device cuda gae updates compiled recurrent end_to_end language
 
 package:
 	PYTHON=$(PYTHON) sh tests/check_package.sh

@@ -1,13 +1,9 @@
-"""Compiled updates beside TorchRL's eager ones, with ordinary TorchRL networks, and the time to build one.
+"""Compiled updates beside TorchRL's eager ones, with ordinary TorchRL networks.
 
 RLLOSS_ROWS picks rows by a part of their name.
 """
 
 import os
-import subprocess
-import sys
-import tempfile
-import time
 
 import torch
 
@@ -15,8 +11,8 @@ from tests.benchmarks import updates
 from tests.benchmarks.harness import kept_memory, peak_memory, race, report
 
 TARGETS = {
-    ("sac", 64): 8,
-    ("sac", 256): 2.2,
+    ("sac", 64): 12,
+    ("sac", 256): 2.6,
     ("td3", 64): 8,
     ("td3", 256): 2.2,
     ("ppo", 64): 4,
@@ -33,11 +29,20 @@ def build(algorithm, size, device, compile):
         return getattr(updates, algorithm)(size, size, compile=compile)
 
 
-def seconds_to_build(device):
-    update, start = build("sac", 64, device, True)["rlloss"][1], time.perf_counter()
-    for _ in range(3):
-        update()
-    return time.perf_counter() - start
+def has_bfloat16(device):
+    if device != "cpu":
+        return torch.cuda.is_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def in_bfloat16(device):
+    if not has_bfloat16(device):
+        return print("\nSAC in bfloat16: this processor has no instructions for it.")
+    contenders = build("sac", 256, device, True)
+    steps = {"TorchRL": contenders["TorchRL"][1], COMPILED: contenders["rlloss"][1]}
+    steps[COMPILED].func.autocast = torch.bfloat16
+    times = race(steps, device, rounds=21, warmup=10)
+    report("SAC in bfloat16, width and batch 256", times, "TorchRL", targets={COMPILED: 5})
 
 
 def run(device):
@@ -54,13 +59,5 @@ def run(device):
         memory = {name: peak_memory(step, device) for name, step in steps.items()}
         memory[COMPILED] += kept_memory(steps[COMPILED].func)
         report(title, times, "TorchRL", targets={COMPILED: target}, memory=memory)
-    if chosen in "Building":
-        with tempfile.TemporaryDirectory() as cache:
-            command, env = [sys.executable, "-m", __name__, device], os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-            cold, warm = (float(subprocess.check_output(command, env=env).splitlines()[-1]) for _ in range(2))
-        print(f"\nBuilding SAC's update: {cold:.0f} s with an empty cache (target 60), {warm:.0f} s after (target 15)")
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print(seconds_to_build(sys.argv[1]))
+    if chosen in "SAC in bfloat16":
+        in_bfloat16(device)

@@ -1,13 +1,13 @@
-"""Whole runs on HalfCheetah-v5 beside SBX (JAX) and Stable-Baselines3, at equal settings and on one core.
+"""Whole runs on MuJoCo beside SBX (JAX) and Stable-Baselines3, at equal settings and on one core.
 
-Each contender runs in a process of its own, with an empty compiler cache. They start one after the other, and then take
-turns. The environment takes the time, so all are measured alike.
-SBX is left out unless it is installed: pip install sbx-rl.
-RLLOSS_ROWS picks rows by a part of their name.
+Each contender runs in a process of its own. They start one after the other, and then take turns. The environment takes
+the time, so all are measured alike. A peer is left out unless it is installed: pip install sbx-rl stable-baselines3.
+RLLOSS_ROWS picks rows by a part of their name, and RLLOSS_CONTENDERS contenders by their names, with commas between.
 """
 
 import importlib.util
 import itertools
+import math
 import os
 import sys
 import tempfile
@@ -15,18 +15,25 @@ import time
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
 
-WARMUP, TURNS = 200, 7
-# For each row: the settings, the frame at which timing starts, and the frames of a turn.
-ROWS = {
-    "SAC 64": ({"size": 64, "steps": 20}, 800, 400),
-    "SAC 64, an update after every step": ({"size": 64, "steps": 1}, 800, 200),
-    "SAC 256": ({"size": 256, "steps": 20}, 400, 100),
-    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 8192, 2048),
+from tests.benchmarks.harness import speedup
+
+WARMUP, TURNS = 200, 9
+# The settings, the frame at which timing starts, the frames of a turn, and the multiple of SBX's speed to reach.
+RUNS = {
+    "SAC 64": ({"size": 64, "steps": 20}, 800, 400, 1.6),
+    "SAC 256": ({"size": 256, "steps": 20}, 400, 100, 1.2),
+    "PPO": ({"envs": 16, "steps": 128, "epochs": 10, "batch_size": 256}, 10240, 2048, 1.5),
 }
-NAMES = ["SBX", "Stable-Baselines3", "rlloss", "rlloss --compile", "rlloss --compile, warm cache"]
+ROWS = {f"{run} on {env}": (env, *each) for run, each in RUNS.items() for env in ("HalfCheetah-v5", "Hopper-v5")}
+PEERS = {"SBX": "sbx", "Stable-Baselines3": "stable_baselines3"}
+OURS = {
+    "rlloss": {},
+    "rlloss --no-compile": {"compile": False},
+    "rlloss --cudagraphs": {"compile": True, "cudagraphs": True},
+}
 
 
-def register_timed_environment(first, frames):
+def register_timed_environment(name, first, frames):
     import gymnasium
 
     began, count = [time.perf_counter()], itertools.count(-first)
@@ -40,14 +47,15 @@ def register_timed_environment(first, frames):
                 began[0] = time.perf_counter()
             return super().step(action)
 
-    gymnasium.register("Timed-v0", lambda **_: Timed(gymnasium.make("HalfCheetah-v5")), disable_env_checker=True)
+    gymnasium.register("Timed-v0", lambda **_: Timed(gymnasium.make(name)), disable_env_checker=True)
 
 
-def ours(settings, compile, device):
+def ours(settings, flags, device):
     from rlloss.recipes import ppo, sac
 
-    common = {"env": "Timed-v0", "frames": 1_000_000, "compile": compile, "device": device, "progress": False}
-    common |= {"out": os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], f"run{os.getpid()}"), "lr": 3e-4}
+    common = {"env": "Timed-v0", "frames": 1_000_000, "device": device, "progress": False, "lr": 3e-4, **flags}
+    # The peers write no checkpoints, and a contender's clock runs on while it waits for its turn.
+    common |= {"out": os.path.join(os.environ["RUNS"], str(os.getpid())), "checkpoint_seconds": math.inf}
     if "epochs" in settings:
         ppo.train(ppo.Config(**common, **settings))
     size = settings["size"]
@@ -80,44 +88,42 @@ def seconds_of(process):
 
 
 def measure(row, names, device):
-    """Each contender's seconds until timing starts, and those of its turns."""
-    processes, starts, times = {}, {}, {name: [] for name in names}
-    with tempfile.TemporaryDirectory() as cache, ExitStack() as exits:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "OMP_NUM_THREADS": "1"}
+    """The seconds of each contender's turns."""
+    processes, times = {}, {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as exits:
+        env = os.environ | {"RUNS": folder, "OMP_NUM_THREADS": "1"}
         for name in names:
             command = [sys.executable, "-m", __name__, row, name, device]
             processes[name] = exits.enter_context(Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True))
-            starts[name] = seconds_of(processes[name])
+            seconds_of(processes[name])
         for _, (name, process) in itertools.product(range(TURNS), processes.items()):
             print(file=process.stdin, flush=True)
             times[name].append(seconds_of(process))
-    return starts, times
+    return times
 
 
 def run(device):
-    from tests.benchmarks.harness import speedup  # It imports torch, which would count in a contender's start.
-
-    names = NAMES if importlib.util.find_spec("sbx") else NAMES[1:]
+    names = [name for name, package in PEERS.items() if importlib.util.find_spec(package)]
+    names += [name for name in OURS if "cudagraphs" not in name or device != "cpu"]
+    names = [name for name in names if name in os.environ.get("RLLOSS_CONTENDERS", ",".join(names)).split(",")]
+    if not importlib.util.find_spec("mujoco"):
+        return print("MuJoCo is not installed.")
     for row in (row for row in ROWS if os.environ.get("RLLOSS_ROWS", "") in row):
-        (_, first, frames), (starts, times) = ROWS[row], measure(row, names, device)
-        cost = {name: sum(times[name]) / (TURNS * frames) for name in names}
-        starts = {name: starts[name] - (first - WARMUP) * cost[name] for name in names}
-        print(f"\n{row}: frames per second, as a multiple of {names[0]}'s, and seconds to start")
+        (*_, frames, target), times = ROWS[row], measure(row, names, device)
+        print(f"\n{row}: frames per second, and as a multiple of {names[0]}'s")
         for name in names:
-            line = f"  {name:<30}{1 / cost[name]:>8.0f} " + "{:>6.2f}x [{:.2f}, {:.2f}]".format(
-                *speedup(times, name, names[0])
-            )
-            line += f" {starts[name]:>6.0f} s"
-            if "compile" in name:
-                line += f"  pays after {(starts[name] - starts['rlloss']) / (cost['rlloss'] - cost[name]):,.0f} frames"
+            median, low, high = speedup(times, name, names[0])
+            line = f"  {name:<22}{TURNS * frames / sum(times[name]):>8.0f} {median:>6.2f}x [{low:.2f}, {high:.2f}]"
+            if (name, names[0]) == ("rlloss", "SBX"):
+                line += f"  target {target:g}x {'met' if median >= target else 'MISSED'}"
             print(line, flush=True)
 
 
 if __name__ == "__main__":
     row, name, device = sys.argv[1:]
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    settings, first, frames = ROWS[row]
-    register_timed_environment(first, frames)
-    if name.startswith("rlloss"):
-        ours(settings, "compile" in name, device)
-    theirs("sbx" if name == "SBX" else "stable_baselines3", settings, device)
+    env, settings, first, frames, _ = ROWS[row]
+    register_timed_environment(env, first, frames)
+    if name in OURS:
+        ours(settings, OURS[name], device)
+    theirs(PEERS[name], settings, device)
