@@ -32,12 +32,22 @@ _thread, _patching = _Thread(), threading.Lock()
 
 def launch(kernel: Callable[..., Any], *args: Any) -> None:
     """Call a kernel that PyTorch does not see, so that a capture does."""
+    if _thread.listener is not None:
+        _thread.listener.add(partial(kernel, *args))
+    kernel(*args)
+
+
+class _Binding(partial[Any]):
+    """Gives the call to repeat, once the tensors are where they stay."""
+
+
+def bind_and_launch(bind: Callable[..., Callable[[], None]], *args: Any) -> None:
+    """The same for the kernel call ``bind(*args)``, which holds addresses."""
     if _thread.listener is None:
-        kernel(*args)
-        return
-    _thread.listener.add(partial(kernel, *args))
+        return bind(*args)()
+    _thread.listener.add(_Binding(bind, *args))
     with _disable_current_modes():
-        kernel(*args)
+        return bind(*args)()
 
 
 def _allocate(allocator: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -117,9 +127,10 @@ class Capture:
         self, calls: list["partial[Any]"], outputs: list[Tensor], changed: list[Tensor], memory: Tensor
     ) -> None:
         self.calls, self.outputs, self.changed, self.memory = calls, outputs, changed, memory
+        self._bound = [call() if isinstance(call, _Binding) else call for call in calls]
 
     def replay(self) -> None:
-        for call in self.calls:
+        for call in self._bound:
             call()
         torch.autograd.graph.increment_version(self.changed)
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 
-from rlloss.compiler.cpu_graphs import launch
+from rlloss.compiler.cpu_graphs import bind_and_launch
 from rlloss.compiler.nests import find, replace
 from rlloss.compiler.recorder import Operation, Recording, Value, written_by
-from rlloss.plumbing.fused_steps import FUNCTIONS as FUSED_STEPS
+from rlloss.plumbing.fused_steps import BINDERS as FUSED_STEPS
 
 #: Turns a graph, and the layouts of its inputs, into a function of those inputs.
 Backend: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -91,7 +91,7 @@ def _called_directly(func: Any) -> Callable[..., None]:
     """A fused step, without the dispatcher."""
 
     def fused_step(*args: Any) -> None:
-        launch(FUSED_STEPS[func], *replace(Tensor, Tensor.contiguous, args))
+        bind_and_launch(FUSED_STEPS[func], *replace(Tensor, Tensor.contiguous, args))
         torch.autograd.graph.increment_version(written_by(func, args, {}))
 
     return fused_step

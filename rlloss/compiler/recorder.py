@@ -20,7 +20,7 @@ from rlloss._torch import tracer
 from rlloss.compiler.nests import find, replace
 from rlloss.plumbing.draws import is_draw, state_of
 from rlloss.plumbing.faults import refuse_if
-from rlloss.plumbing.fused_steps import FUNCTIONS as FUSED_STEPS
+from rlloss.plumbing.fused_steps import BINDERS as FUSED_STEPS
 
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default, aten.detach_.default)

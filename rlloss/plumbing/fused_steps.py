@@ -4,15 +4,17 @@ Spelled out for each tensor, they would be half of what a compiler has to work t
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlloss._torch import tracer
+
+Step: TypeAlias = Callable[[], None]
 
 # The kernels use one thread, so more numbers than this are left to the compiler if it has several.
 MOST_ON_ONE_THREAD = 1 << 22
@@ -52,21 +54,39 @@ def _adam(
     halted: Tensor,
     maximize: bool,
     decoupled: bool,
-) -> None:
-    if not halted.item():
-        table = _table(weights, gradients, means, squares, counts)
-        _kernels().adam(table, numbers.numpy(), -1.0 if maximize else 1.0, decoupled)
+) -> Step:
+    table, sign = _table(weights, gradients, means, squares, counts), -1.0 if maximize else 1.0
+    return partial(_unless, halted.numpy(), _kernels().adam, (table, numbers.numpy(), sign, decoupled))
 
 
-def _follow(targets: list[Tensor], sources: list[Tensor], tau: Tensor, halted: Tensor) -> None:
-    if not halted.item():
-        _kernels().follow(_table(targets, sources), tau.item())
+def _follow(targets: list[Tensor], sources: list[Tensor], tau: Tensor, halted: Tensor) -> Step:
+    return partial(_unless, halted.numpy(), _kernels().follow, (_table(targets, sources), tau.numpy()))
 
 
-adam_ = torch.library.custom_op("rlloss::adam", _adam, mutates_args=("weights", "means", "squares", "counts"))
-follow_ = torch.library.custom_op("rlloss::follow", _follow, mutates_args=("targets",))
-#: The function behind each operator.
-FUNCTIONS: dict[Any, Callable[..., None]] = {
+def _unless(halted: np.ndarray, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    if not halted:
+        kernel(*arguments)
+
+
+def _operator(name: str, bind: Callable[..., Step], arguments: str, changed: tuple[str, ...]) -> Any:
+    def run(*args: Any) -> None:
+        bind(*args)()
+
+    return torch.library.custom_op(f"rlloss::{name}", run, mutates_args=changed, schema=f"({arguments}) -> ()")
+
+
+adam_ = _operator(
+    "adam",
+    _adam,
+    "Tensor(a!)[] weights, Tensor[] gradients, Tensor(b!)[] means, Tensor(c!)[] squares, Tensor(d!)[] counts, "
+    "Tensor numbers, Tensor halted, bool maximize, bool decoupled",
+    ("weights", "means", "squares", "counts"),
+)
+follow_ = _operator(
+    "follow", _follow, "Tensor(a!)[] targets, Tensor[] sources, Tensor tau, Tensor halted", ("targets",)
+)
+#: For each operator, the function that binds its arguments. The step holds their addresses, and not the tensors.
+BINDERS: dict[Any, Callable[..., Step]] = {
     torch.ops.rlloss.adam.default: _adam,
     torch.ops.rlloss.follow.default: _follow,
 }

@@ -8,13 +8,13 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import rlloss
-from rlloss.plumbing.fused_steps import FUNCTIONS
+from rlloss.plumbing.fused_steps import BINDERS
 from tests.compiler.test_guards import Fit, both, data
 
 
 def fused_operators(update):
     (graph,) = update._traced.traced.graphs
-    return [each.func._opname for each in graph.recording.operations if each.func in FUNCTIONS]
+    return [each.func._opname for each in graph.recording.operations if each.func in BINDERS]
 
 
 @pytest.mark.parametrize(

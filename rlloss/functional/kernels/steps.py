@@ -37,9 +37,9 @@ def adam(table: Any, numbers: Any, sign: float, decoupled: bool) -> None:
 
 
 @kernel
-def follow(table: Any, tau: float) -> None:
+def follow(table: Any, tau: Any) -> None:
     """The rows of ``table`` are the sizes, and the addresses of the targets and their sources."""
-    share = F(tau)
+    share = F(tau[()])
     for i in range(table.shape[1]):
         size = table[0, i]
         target, source = numba.carray(_floats_at(table[1, i]), size), numba.carray(_floats_at(table[2, i]), size)
