@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrl.modules import FlowMatchingPolicy, OneStepPolicy
 
 from rlloss.batch.context import Context
+from rlloss.batch.stored_actions import check_within_bounds
 from rlloss.core.action_values import member_values
 from rlloss.core.compose import Compose
 from rlloss.core.loss import Loss, Routes
@@ -69,6 +70,7 @@ class FlowMatchingLoss(Loss):
             raise ValueError(
                 f"{self.tensor_keys.action!r} has shape {list(action.shape)}, not the flow's {list(shape)}."
             )
+        check_within_bounds(ctx, (self.flow.model.low, self.flow.model.high), self.tensor_keys.action, action)
         action = action.to(widen(features).dtype)
         noise, time = torch.randn_like(action), torch.rand_like(action[..., :1])
         between = (1 - time) * noise + time * action

@@ -13,7 +13,7 @@ from rlloss.core.reduction import Reduction
 from rlloss.estimators.discrete import DoubleQ
 from rlloss.networks.targets import Target
 from rlloss.plumbing.calls import check_keyed
-from rlloss.plumbing.keys import Key, Keys, unique
+from rlloss.plumbing.keys import Key, Keys, missing_key, unique
 from rlloss.terms.critics import QValueLoss
 
 AGENTS_KEYS = {name: ("agents", name) for name in ("action", "action_value", "action_mask")}
@@ -32,6 +32,9 @@ def _mix(ctx: Context, mixer: Any, values: Tensor) -> Tensor:
         )
     if mixer is None:
         return values.sum(-2)
+    for key in (key for key in _state_keys(mixer) if ctx.get(key) is None):
+        advice = "A mixer's first key gets the agents' values, and the others are read from the batch."
+        raise missing_key(key, ctx.batch, advice)
     inputs = zip(mixer.in_keys, (values, *(ctx[key] for key in _state_keys(mixer))), strict=True)
     result = ctx.run(mixer, {key: x.contiguous() for key, x in inputs})  # TorchRL's QMixer takes views.
     return ctx.value_of(mixer, result, mixer.out_keys[0])

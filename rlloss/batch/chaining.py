@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlloss.batch.episodes import features, per_entry
+from rlloss.batch.mismatches import check_same_scale
 from rlloss.batch.rows import Rows
 from rlloss.batch.states import occurs_in, signature, state_pairs
 from rlloss.functional.shapes import pad_right
@@ -154,6 +155,8 @@ def unchained(rows: Rows, keys: Any, cuts: Tensor, done: Tensor | None = None, *
     if is_clean or not joined.numel():
         return None
 
+    for key, pair in pairs.items() if strict else ():
+        check_same_scale(key, features(rows, pair[0]), features(rows, pair[1]), joined)
     every = [_witness(rows, key, pair, cuts, joined) for key, pair in pairs.items()]
     seen = _Witness(*(torch.stack(x) for x in zip(*every, strict=True)))
 

@@ -16,6 +16,7 @@ from rlloss.batch.order import restart_networks
 from rlloss.batch.repeated_ends import check_no_end_repeats
 from rlloss.batch.rows import Rows, shape_error
 from rlloss.batch.saturation import rescored
+from rlloss.batch.stored_actions import check_was_chosen, check_within_bounds
 from rlloss.batch.successors import successors
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import as_dtype
@@ -25,6 +26,7 @@ from rlloss.networks.scoring import (
     action_shape,
     add_components,
     as_action,
+    bounds_of,
     choices_of,
     draw,
     entropy,
@@ -193,6 +195,7 @@ class Context(Rows):
         action = action if action.shape == expected else action.reshape(expected)
         if (count := choices_of(dist)) is not None:
             action = self.as_index(key, action, count)
+        check_within_bounds(self, bounds_of(dist, action), key, action.detach())
         return as_action(dist, action)
 
     def as_index(self, key: Key, action: Tensor, count: int) -> Tensor:
@@ -241,6 +244,7 @@ class Context(Rows):
             old = self.as_column(key, self[key], new.unsqueeze(-1)).squeeze(-1)
         else:
             old = add_components([self._stored_score(part, log_prob_key(name)) for name, part in dist.dists.items()])
+        check_was_chosen(self, actor, key, old, new)
         old = rescored(self, actor, dist, action_key, as_dtype(old, new.dtype))
         return new - stop_gradient(old)
 

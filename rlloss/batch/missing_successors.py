@@ -17,7 +17,7 @@ from rlloss.functional.shapes import pad_right
 from rlloss.functional.statistics import select
 from rlloss.plumbing.entries import MASK, dim_names, put
 from rlloss.plumbing.faults import BatchError, can_read, refuse_if
-from rlloss.plumbing.keys import Key, missing_key, under_next
+from rlloss.plumbing.keys import Key, as_path, missing_key, under_next
 
 _COUNT = "step_count"
 _NAMES = tuple(vars(EpisodeKeys()))
@@ -123,9 +123,22 @@ def leave_out_lost(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
     _leave_out(rows, lost, list(stored))
 
 
+def _check_mask_is_named(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
+    """A mask is optional, so one that was left out when its group's keys were renamed would just go unread."""
+    beside = (*as_path(keys.action)[:-1], "action_mask")
+    is_unread = beside not in map(as_path, (keys.action_mask, *reads))
+    if is_unread and rows.get(keys.action_mask) is None and rows.get(beside) is not None:
+        raise BatchError(
+            f"The batch has {beside!r} beside its actions, and the mask is looked for at {keys.action_mask!r}. Call "
+            f"set_keys(action_mask={beside!r}), or drop that entry."
+        )
+
+
 def complete_next(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
     """Give ``rows`` each of ``reads`` under ``"next"``. A row whose successor is unknown holds its own state there."""
     mask_key = getattr(keys, "action_mask", None)
+    if mask_key and hasattr(keys, "action"):
+        _check_mask_is_named(rows, keys, reads)
     reads = [key for key in reads if key != keys.is_init and key not in rows.memory]
     has_next = any(rows.get(under_next(key)) is not None for key in reads if key != _COUNT)
     wanted = dict.fromkeys([*reads, mask_key] if mask_key else reads)

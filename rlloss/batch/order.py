@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from rlloss.batch.chaining import unchained
 from rlloss.batch.episodes import features, read_done
+from rlloss.batch.mismatches import check_not_in_turn
 from rlloss.batch.pieces import check_time_is_whole
 from rlloss.batch.rows import Rows
 from rlloss.batch.states import state_pairs
@@ -87,6 +88,8 @@ def read_cuts(rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True) -> 
     """The rows after which a recursion over time stops, shaped as ``like``."""
     check_time_is_whole(rows, "an estimator or a term")
     done = read_done(rows, keys, like)
+    if rows.shape:
+        check_not_in_turn(rows, keys)
     cuts = done | read_gaps(rows, keys, like) if episodic else read_gaps(rows, keys, like, across=done)
     if (steps := rows.get(keys.steps_to_next_obs)) is not None:
         # An n-step reward holds the following rows' rewards already.

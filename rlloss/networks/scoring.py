@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution
 from torch import Tensor
 from torch import distributions as D
-from torchrl.modules import Delta, MaskedCategorical, OneHotCategorical, TanhDelta
+from torchrl.modules import Delta, MaskedCategorical, OneHotCategorical, TanhDelta, TanhNormal, TruncatedNormal
 from torchrl.modules.distributions.utils import has_analytic_entropy, has_analytic_kl
 
 from rlloss.functional.gradients import stop_gradient
@@ -138,13 +138,30 @@ def as_action(dist: Any, stored: Tensor) -> Tensor:
     stored = stored if stored.is_floating_point() else stored.float()
     if isinstance(base, D.Beta):
         return stored.clamp(MARGIN, 1 - MARGIN)
+    if isinstance(dist, TruncatedNormal):
+        return stored.clamp(dist.low, dist.high)
+    ends = _tanh_ends(base, stored, MARGIN)
+    return stored if ends is None else stored.clamp(*ends)
+
+
+def _tanh_ends(base: Any, like: Tensor, margin: float) -> tuple[Tensor, Tensor] | None:
+    """The range of a distribution with a ``TanhTransform``, without so many half-ranges at either end."""
     kinds = [type(transform) for transform in getattr(base, "transforms", ())]
     if D.TanhTransform not in kinds:
-        return stored
-    ends = [torch.full_like(stored, MARGIN - 1), torch.full_like(stored, 1 - MARGIN)]
+        return None
+    ends = [torch.full_like(like, margin - 1), torch.full_like(like, 1 - margin)]
     for transform in base.transforms[kinds.index(D.TanhTransform) + 1 :]:
         ends = [transform(end) for end in ends]
-    return stored.clamp(torch.minimum(*ends), torch.maximum(*ends))
+    return torch.minimum(*ends), torch.maximum(*ends)
+
+
+def bounds_of(dist: Any, action: Tensor) -> tuple[Any, Any] | None:
+    """The range of a distribution that moves a stored action into it, and ``None`` for any other."""
+    if isinstance(dist, Gaussian) or not action.is_floating_point():
+        return None
+    if isinstance(dist, TanhGaussian | TanhNormal | TruncatedNormal):
+        return dist.low, dist.high
+    return (0.0, 1.0) if isinstance(base := _base(dist), D.Beta) else _tanh_ends(base, action, 0.0)
 
 
 def log_prob(dist: Any, action: Any) -> Tensor:

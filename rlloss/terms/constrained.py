@@ -21,7 +21,8 @@ class Constrained(Loss):
 
     The term's objective ``loss_x`` becomes ``loss_penalty``, ``m * C``, which trains what the term does, and
     ``loss_multiplier``, ``m * (limit - C)``, which trains ``m`` alone. So ``m`` rises while ``C`` is too high, and
-    decays while it is not. The metrics ``value`` and ``multiplier`` are ``C`` and ``m``.
+    decays while it is not. The metrics ``value`` and ``multiplier`` are ``C`` and ``m``. Like every metric,
+    ``value`` ignores a buffer's priority weights, which the objectives follow.
 
     Args:
         term: A loss with one objective.
@@ -74,7 +75,10 @@ class Constrained(Loss):
     def _constrain(self, ctx: Context, term: Tensor | Masked) -> dict[str, Any]:
         x, mask = term if isinstance(term, Masked) else (term, None)
         if self.size is not None and (x.ndim <= len(ctx.shape) or x.shape[-1] != self.size):
-            raise ValueError(f"size is {self.size}, and {type(self.term).__name__} gives the shape {list(x.shape)}.")
+            raise ValueError(
+                f"size is {self.size}, and {type(self.term).__name__} gives the shape {list(x.shape)}. It must be the "
+                "length of the last dimension, as MPO's action_size is that of an action."
+            )
         x = widen(x)
         multiplier = self.multiplier().to(x.dtype)
         penalty, dual = stop_gradient(multiplier) * x, multiplier * stop_gradient(self.limit.to(x.dtype) - x)

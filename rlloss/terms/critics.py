@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -21,6 +21,15 @@ from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.statistics import explained_variance
 from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.keys import Key, Keys, missing_key, under_next
+
+
+def check_is_scalar(term: Any, target: Tensor) -> Tensor:
+    if (support := getattr(term.estimator, "support", None)) is not None and target.shape[-1] == len(support):
+        raise TypeError(
+            f"{type(term.estimator).__name__} gives a distribution, and {type(term).__name__} fits one number. Use "
+            "CategoricalValueLoss with it, or an estimator such as ClippedDoubleQ."
+        )
+    return target
 
 
 class QValueLoss(Loss):
@@ -60,7 +69,7 @@ class QValueLoss(Loss):
 
     def _target(self, ctx: Context) -> tuple[Key, Tensor]:
         if self.estimator is not None:
-            return "the estimator's target", ctx.target(self.estimator)
+            return "the estimator's target", check_is_scalar(self, ctx.target(self.estimator))
         if ctx.get(key := self.tensor_keys.value_target) is None:
             advice = "Run the estimator on the rollout before shuffling it, or name the entry with set_keys."
             raise missing_key(key, ctx.batch, advice)

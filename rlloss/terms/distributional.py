@@ -22,6 +22,7 @@ from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.distributional import hl_gauss, quantile_error
 from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.keys import Key, Keys
+from rlloss.terms.critics import check_is_scalar
 
 
 class _DistributionLoss(Loss):
@@ -130,6 +131,7 @@ class HLGaussLoss(_DistributionLoss):
     def terms(self, ctx: Context) -> Terms:
         target, logits = ctx.target(self.estimator), member_logits(ctx, self.critics)
         support, q = support_of(self.critics, "HLGaussLoss"), q_values(ctx, self.critics, self.tensor_keys)
+        check_is_scalar(self, target)
         target = ctx.as_column("the estimator's target", target, q.detach()[..., :1]).to(q.dtype)
         error = -(hl_gauss(target, support, self.sigma.to(q.dtype)) * logits.log_softmax(-1)).sum((-2, -1))
         clipped = (target < support[0]) | (target > support[-1])

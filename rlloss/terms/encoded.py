@@ -34,6 +34,7 @@ class Encoded(Compose):
 
     It has the parts, weights and outputs of ``loss``, whose networks read what the encoder writes. Target networks
     read the same features: the encoder has no target. To act, run ``TensorDictSequential(encoder, actor)``.
+    Methods of ``loss`` itself, such as MPO's ``duals``, stay with it, and do not run the encoder.
 
     Args:
         loss: A composition, such as :class:`~rlloss.SACLoss`.

@@ -99,6 +99,11 @@ def test_fql(options):
         assert_close(list(mine), list(stock_gradients(expected[name], params)))
 
 
+def test_fql_refuses_a_log_beyond_its_policies_bounds():
+    with pytest.raises(rlloss.BatchError, match="outside the bounds"):
+        fql(low=-0.1, high=0.1)[0](make_batch())
+
+
 def test_torchrls_fql_clamps_to_one_whatever_the_actors_bounds():
     (ours, stock, (_, actor, twins)), batch = fql(low=-3.0, high=3.0), make_batch()
     for last in (actor.module.network[-1], stock.actor_network.module.network[-1]):

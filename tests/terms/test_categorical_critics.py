@@ -97,7 +97,7 @@ def test_parts_that_do_not_fit_are_refused():
     with pytest.raises(TypeError, match="no quantiles"):
         rlloss.TruncatedQuantiles(actor, network, drop=0).value_estimate(batch)
     for term in (rlloss.HLGaussLoss, rlloss.QValueLoss):
-        with pytest.raises(ValueError, match="estimator's target"):
+        with pytest.raises(TypeError, match="Use CategoricalValueLoss"):
             term(network, rlloss.ProjectedQ(actor, network))(batch)
     with pytest.raises(ValueError, match="support's 9"):
         rlloss.CategoricalCritic(mlp(OBS + ACT, 8), SUPPORT)(batch)

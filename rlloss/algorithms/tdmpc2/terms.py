@@ -34,6 +34,11 @@ class _Unrolled(Loss):
     def _cross_entropy(self, ctx: Context, logits: Tensor, target: Tensor) -> Tensor:
         """Of ``[*batch, members, bins]`` against ``[*batch, 1]``, averaged over the members."""
         bins, target = bins_of(self.unroll.estimator.critics, logits), symlog(target).unsqueeze(-1)
+        if logits.shape[-1] != len(bins):
+            raise ValueError(
+                f"The head of {type(self).__name__} writes {logits.shape[-1]} logits, and the critics have {len(bins)} "
+                "bins. Give both the same number."
+            )
         error = two_hot_cross_entropy(logits, target.expand(*logits.shape[:-1], 1), bins).mean(-2)
         return error * self.unroll(ctx).weight.to(error.dtype)
 
