@@ -1,6 +1,7 @@
-"""The value-based, offline and off-policy losses give TorchRL's numbers and gradients on the same weights."""
+"""The losses and estimators give TorchRL's numbers and gradients on the same weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 import rlloss
 from tests.contract.cases.value_based import ATOMS, CHOICES, choices, q_net, quantile_critics, support
-from tests.peers import stock_dqn, stock_iql, stock_with_critics
+from tests.peers import stock_dqn, stock_iql, stock_ppo, stock_with_critics
 from tests.support import (
     ACT,
     OBS,
@@ -218,3 +219,34 @@ def test_impala_is_a2c_on_vtrace():
         "loss_critic": ("loss_critic", value, "critic_network_params"),
     }
     agree(rlloss.ImpalaLoss(actor, value), stock, with_vtrace(actor, value), routes)
+
+
+@pytest.mark.parametrize("make_actor", [discrete_actor, gaussian_actor])
+@pytest.mark.parametrize("options", [{}, {"normalize_advantage": False, "clip_value": 0.2}])
+def test_ppo(make_actor, options):
+    actor, value = make_actor(), value_net()
+    batch = rlloss.GAE(value)(make_batch(3, 12, actor=actor)).reshape(-1)
+    for key in ("action_log_prob", "state_value"):  # As after some updates, so that both clips bind.
+        batch[key] = batch[key] + torch.randn_like(batch[key]) / 2
+    routes = {
+        "loss_objective": ("loss_objective", actor, "actor_network_params"),
+        "loss_entropy": ("loss_entropy", actor, "actor_network_params"),
+        "loss_critic": ("loss_critic", value, "critic_network_params"),
+    }
+    agree(rlloss.PPOLoss(actor, value, **options), stock_ppo(actor, value, **options), batch, routes)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (rlloss.OneStepBootstrap, objectives.value.TD0Estimator),
+        (partial(rlloss.LambdaReturn, lmbda=1.0), objectives.value.TD1Estimator),
+        (partial(rlloss.LambdaReturn, lmbda=0.8), partial(objectives.value.TDLambdaEstimator, lmbda=0.8)),
+        (partial(rlloss.GAE, lmbda=0.8), partial(objectives.value.GAE, lmbda=0.8)),
+    ],
+    ids=["td0", "td1", "td-lambda", "gae"],
+)
+def test_an_estimators_target(ours, theirs):
+    value, batch = value_net(), make_batch(3, 12).exclude("value_target", "state_value", ("next", "state_value"))
+    expected = theirs(gamma=0.9, value_network=value)(batch.clone())
+    assert_close(ours(value, gamma=0.9)(batch)["value_target"], expected["value_target"])
