@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NOTEBOOKS ?= $(filter-out %_index.ipynb,$(sort $(wildcard tutorials/*.ipynb)))
 OLDEST := tests/batch tests/contract tests/core tests/plumbing tests/test_torch.py
 
-.PHONY: demo lint test test-slow test-oldest docs bench mutants scores notebooks gpu package
+.PHONY: demo lint test test-slow test-oldest docs bench mutants scores tutorials notebooks gpu package
 
-# The demo needs far less than the test suite, so each has its own stamp.
+# The demo and the tutorials need less than the test suite, so each has its own stamp.
 .venv/demo.stamp: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install 'torch>=2.14,<2.16' -e '.[plot]'
 	touch $@
+
+.venv/tutorials.stamp: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install 'torch>=2.14,<2.16' -e '.[tutorials]'
+	touch $@ .venv/demo.stamp
 
 .venv/dev.stamp: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -52,8 +58,12 @@ scores: .venv/dev.stamp
 mutants: .venv/dev.stamp
 	$(BIN)/python -m tests.mutants
 
-notebooks: .venv/dev.stamp
-	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 jupyter execute --inplace tutorials/*.ipynb
+# The server's root is the checkout, so that the notebooks' links to docs/ work.
+tutorials: .venv/tutorials.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --LabApp.default_url=/lab/tree/tutorials/00_index.ipynb $(LAB)
+
+notebooks: .venv/tutorials.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/jupyter execute --inplace $(NOTEBOOKS)
 
 # With the Python at hand, since a GPU machine usually has its own build of torch.
 gpu:

@@ -55,8 +55,8 @@ def constructor_signature(app, what, name, obj, options, signature, returns):
 
 
 def links_to_the_copy(app, name, source):
-    """The pages link to the notebooks where a checkout has them."""
-    source[0] = source[0].replace("](../tutorials/", "](tutorials/")
+    """The pages and the notebooks link to each other where a checkout has them."""
+    source[0] = source[0].replace("](../tutorials/", "](tutorials/").replace("](../docs/", "](../")
 
 
 def setup(app):

@@ -1,11 +1,24 @@
-import os
-import sys
+import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NOTEBOOKS = sorted((ROOT / "tutorials").glob("*.ipynb"))
+INDEX, *NOTEBOOKS = sorted((ROOT / "tutorials").glob("*.ipynb"))
+
+
+def links(path):
+    return re.findall(r"\]\(([\w./-]+\.(?:ipynb|md))[#)]", path.read_text(encoding="utf-8"))
+
+
+def test_the_index_lists_each_notebook_once():
+    assert sorted(link for link in links(INDEX) if link.endswith(".ipynb")) == [path.name for path in NOTEBOOKS]
+
+
+def test_the_notebooks_links_work_in_a_checkout():
+    found = {link for path in (INDEX, *NOTEBOOKS) for link in links(path)}
+    assert "../docs/update.md" in found
+    assert [link for link in found if not (INDEX.parent / link).exists()] == []
 
 
 def pictures(notebook):
@@ -19,7 +32,6 @@ def test_a_notebook_runs_and_draws_the_pictures_it_is_stored_with(path, tmp_path
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("RLLOSS_QUICK", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, 4)
     stored = pictures(notebook)
