@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import tyro
 
 from rlloss._extras import MissingExtraError
+from rlloss.compiler.recorder import TraceError
 from rlloss.logs.describing import describe
 from rlloss.logs.loading import open_log
 from rlloss.recipes.catalog import RECIPES, recipe_module
@@ -191,13 +193,16 @@ def inspect(
 
 def carry_out(word: str, arguments: list[str]) -> int:
     """Run one word of the command, and return its exit status."""
+    usual = warnings.formatwarning
+    # On a line of its own, since a progress bar leaves its line open.
+    warnings.formatwarning = lambda message, *_, **__: f"\nrlloss: warning: {message}\n"  # type: ignore[assignment]
     try:
         if word == "train":
             train(arguments[0], arguments[1:])
         else:
             function: Any = {"evaluate": evaluate, "export": export, "compare": compare, "inspect": inspect}[word]
             tyro.cli(function, args=arguments, prog=f"rlloss {word}")
-    except (RunError, MissingExtraError, OSError, torch.OutOfMemoryError) as error:
+    except (RunError, TraceError, MissingExtraError, OSError, torch.OutOfMemoryError) as error:
         print(f"rlloss: {error}", file=sys.stderr)
         return 1
     except RuntimeError as error:
@@ -205,4 +210,6 @@ def carry_out(word: str, arguments: list[str]) -> int:
             raise
         print(f"rlloss: Out of memory. Lower the networks' sizes or the batch's. {error}", file=sys.stderr)
         return 1
+    finally:
+        warnings.formatwarning = usual
     return 0

@@ -107,7 +107,7 @@ class Graph:
         with fixed_shapes():
             return record(flat, copies)
 
-    def _guarded_recording(self, roots: list[Any], tensors: list[Tensor]) -> Recording:
+    def _guarded_recording(self, roots: list[Any], tensors: list[Tensor], *, retries: bool = True) -> Recording:
         """The first recording shows what to guard, and the second that a call leaves all that as it is."""
         reads, draws = Reads(), foreign_random_state()
         first = self._record(tensors, reads)
@@ -120,6 +120,9 @@ class Graph:
         self._texts = {key: repr(x.tolist()) for key, x in named.items()}
         second = self._record(tensors)
         check_unchanged(self.guards.change())
+        if retries and first.describe() != second.describe():
+            # A kernel that is built in its first call leaves garbage, for which autograd copies a gradient.
+            return self._guarded_recording(roots, tensors, retries=False)
         _check_same(first.describe(), second)
         return first
 

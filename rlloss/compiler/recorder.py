@@ -33,6 +33,9 @@ _LEAVES_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack_
 class TraceError(RuntimeError):
     """A function does something that a graph of its operators would not repeat."""
 
+    #: Whether the call has been made all the same, eagerly.
+    has_run = False
+
 
 class Value:
     """A tensor of a recording.

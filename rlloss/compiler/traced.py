@@ -170,6 +170,8 @@ class Traced(Opaque):
         try:
             layout.add(Graph(self.recorded, self.roots(), self.options, form, tensors))
         except Exception as error:  # The eager call has passed, so whatever fails here is the recording's doing.
+            if isinstance(error, TraceError):
+                error.has_run = True
             if self.options.insists and not isinstance(error, TooLarge):
                 raise
             self._give_up(error)
@@ -180,7 +182,8 @@ class Traced(Opaque):
         if isinstance(error, TooLarge):
             self._say(f"{error} is too large to check before each call", "Hold it in a tensor.")
         else:
-            self._say("It cannot be traced", " ".join(str(error).split()))
+            cause = " ".join(str(error).split()).replace(", or leave compile and cudagraphs off", "")
+            self._say("Tracing has failed", cause)
 
     def _run(self, layout: _Layout, graph: Graph, tensors: list[Tensor], autocast: Any) -> Groups:
         if graph is not layout.graphs[0]:

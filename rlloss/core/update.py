@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rlloss.compiler.recorder import TraceError
 from rlloss.compiler.update import Outcome, TracedUpdate
 from rlloss.core.backward import Backward
 from rlloss.core.clipping import clip_, norm_of
@@ -252,7 +253,11 @@ class Update:
 
     def _call(self, batch: TensorDictBase) -> dict[str, Tensor]:
         is_eager = self._traced is None or not isinstance(batch, TensorDictBase)
-        results = self._eager(batch)[0] if is_eager else self._traced(batch)  # type: ignore[misc]
+        try:
+            results = self._eager(batch)[0] if is_eager else self._traced(batch)  # type: ignore[misc]
+        except TraceError as error:
+            self.calls += error.has_run
+            raise
         self.calls += 1
         return results
 

@@ -59,7 +59,7 @@ class RunConfig:
     """Where the networks and the data live, such as cuda."""
     compile: Choice = None
     """Compile each whole update and the acting policy, or refuse what cannot be. By default a run compiles whatever it
-    can and calls often enough to gain."""
+    can, if 8,000 updates remain."""
     cudagraphs: bool = False
     """Capture each update as a CUDA graph."""
     bfloat16: bool = False

@@ -71,3 +71,10 @@ def test_a_refused_batch_ends_the_round_and_its_trust(monkeypatch):
     update(data(4))
     update(data(5))
     assert len(checks) == 3
+
+
+def test_the_call_that_finds_a_loss_untraceable_counts():
+    update = updater(Fit(lambda: torch.ones(()).item()), "replay")
+    with pytest.raises(rlloss.TraceError):
+        update(data(0))
+    assert update.calls == update.optimizers[0].state[update.loss.net[0].weight]["step"] == 1

@@ -133,3 +133,10 @@ def test_groups_keep_the_order_and_stay_small():
     ]
     large = TensorDict(x=torch.zeros(1, 6 << 20, dtype=torch.uint8), batch_size=[1])
     assert list(map(len, in_groups([large] * 5))) == [2, 2, 1]
+
+
+def test_the_command_refuses_in_one_line_what_it_was_told_to_compile(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(sac, "train", lambda config: train(tmp_path, reads_a_value(), compile=config.compile))
+    assert main(["train", "sac", "--compile"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot be traced" in line
