@@ -90,7 +90,7 @@ _LOGS: dict[str, Any] = {"check_order": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {"dreamer-v3": {"sample_state": True}}
 _RENAMED = {"random_frames": "warmup_frames", "prefill_frames": "warmup_frames"}
 # The buffers that a class has gained, which are empty in its older pickles.
-_GAINED = {"CloningQPolicyLoss": ("half_range",)}
+_GAINED = {"CloningQPolicyLoss": ("half_range", "bounds")}
 
 
 def _module_of(module: str, name: str) -> str:

@@ -16,7 +16,7 @@ from rlloss.batch.order import restart_networks
 from rlloss.batch.repeated_ends import check_no_end_repeats
 from rlloss.batch.rows import Rows, shape_error
 from rlloss.batch.saturation import rescored
-from rlloss.batch.stored_actions import check_was_chosen, check_within_bounds
+from rlloss.batch.stored_actions import check_not_replaced, check_was_chosen, check_within_bounds
 from rlloss.batch.successors import successors
 from rlloss.functional.gradients import stop_gradient
 from rlloss.functional.shapes import as_dtype
@@ -245,6 +245,7 @@ class Context(Rows):
         else:
             old = add_components([self._stored_score(part, log_prob_key(name)) for name, part in dist.dists.items()])
         check_was_chosen(self, actor, key, old, new)
+        check_not_replaced(self, actor, dist, action_key, lambda: self._action(dist, action_key), old)
         old = rescored(self, actor, dist, action_key, as_dtype(old, new.dtype))
         return new - stop_gradient(old)
 

@@ -1,4 +1,4 @@
-"""Trajectories that are all there, but that a recursion would misread: rows that take turns, or two scales."""
+"""Transitions that contradict themselves: rows that take turns, states in two scales, and inverted flags."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from rlloss.batch.episodes import features
 from rlloss.batch.rows import Rows
 from rlloss.batch.states import signature, state_pairs
-from rlloss.functional.shapes import widen
+from rlloss.functional.shapes import as_flag, widen
+from rlloss.functional.statistics import select
 from rlloss.plumbing.faults import can_read, refuse_if
 from rlloss.plumbing.keys import Key, under_next
 
@@ -67,4 +68,20 @@ def check_same_scale(key: Key, now: Tensor, after: Tensor, joined: Tensor) -> No
         is_rescaled & is_far & (count >= FEWEST_PAIRS),
         f"{under_next(key)!r} is the following row's {key!r} in another scale, so only one of them is normalised. "
         "Give a replay buffer's transform both as its in_keys.",
+    )
+
+
+def check_not_inverted(rows: Rows, keys: Any, terminated: Tensor) -> None:
+    """Refuse a ``terminated`` that holds in most rows although ``done`` does not. In a few, it wins."""
+    if can_read(terminated) and 2 * terminated.count_nonzero().item() <= terminated.numel():
+        return
+    done, stored = rows.get(under_next(keys.done)), rows.get(under_next(keys.terminated))
+    if done is None or stored is None or done.numel() != stored.numel() or rows.get(keys.steps_to_next_obs) is not None:
+        return
+    alone = features(rows, as_flag(stored)) & ~features(rows, as_flag(done))
+    counts = select(torch.ones_like(alone), rows.mask, False)
+    refuse_if(
+        (4 * (alone & counts).sum() > 3 * counts.sum()) & (counts.sum() >= 2 * FEWEST_PAIRS),
+        f"Most rows have {under_next(keys.terminated)!r} without {under_next(keys.done)!r}, as if it were a mask "
+        "of the rows that go on. Invert it; or, if they do terminate, set both.",
     )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlloss.batch import n_steps
 from rlloss.batch.context import Context, Supplied, context_for
 from rlloss.batch.episodes import EpisodeKeys, read_terminated
+from rlloss.batch.mismatches import check_not_inverted
 from rlloss.batch.missing_successors import complete_next, leave_out_lost
 from rlloss.batch.order import read_cuts
 from rlloss.batch.successors import successors
@@ -134,7 +135,8 @@ class Estimator(Renamable, Tunable, EstimatorBase):
             # The row's target is then its own value, which teaches nothing to a caller that overlooks the mask.
             unknown = pad_right(rows.unknown, reward.ndim)
             reward, gamma = reward.masked_fill(unknown, 0), torch.where(unknown, 1.0, gamma)
-        return reward, read_terminated(rows, keys, like), gamma
+        check_not_inverted(rows, keys, terminated := read_terminated(rows, keys, like))
+        return reward, terminated, gamma
 
     def cuts(self, rows: Context, like: Tensor, *, episodic: bool = True) -> Tensor:
         """The rows after which a recursion over time stops, shaped as ``like``."""

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlloss._torch import tracing, unobserved
@@ -16,6 +17,21 @@ from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.entries import fetch, put, scratch
 from rlloss.plumbing.keys import Key, unique
 from rlloss.plumbing.mlps import run_perceptrons
+
+
+def _check_distinct(members: list[Any]) -> None:
+    """One network twice gives one value twice, unless it draws its own dropout."""
+    seen: dict[Any, int] = {}
+    for position, member in enumerate(members):
+        network = member.module if isinstance(member, TensorDictModule) else member
+        learns = next(member.parameters(), None) is not None
+        draws = any("Dropout" in type(x).__name__ or "Noisy" in type(x).__name__ for x in member.modules())
+        first = seen.setdefault((id(network), *member.in_keys, None, *member.out_keys), position)
+        if first != position and learns and not draws:
+            raise ValueError(
+                f"Members {first} and {position} are the same network, so they could never disagree. Build each anew, "
+                "as in [make() for _ in range(2)]."
+            )
 
 
 class Ensemble(TensorDictModuleBase):
@@ -40,6 +56,7 @@ class Ensemble(TensorDictModuleBase):
             raise ValueError("An Ensemble needs at least one member.")
         for member in listed:
             check_keyed("A member of an Ensemble", member)
+        _check_distinct(listed)
         written = listed[0].out_keys
         self.members = nn.ModuleList(listed)
         self.in_keys = unique(key for member in listed for key in member.in_keys)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlloss.batch.context import Context
+from rlloss.batch.stored_actions import check_within_bounds
 from rlloss.core.action_values import CriticKeys, by_member, is_discrete, legal_actions, member_values, q_values
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
@@ -196,8 +197,9 @@ class CloningQPolicyLoss(Loss):
 
     alpha: Tensor
     half_range: Tensor | None
+    bounds: Tensor | None
 
-    _constants = ("half_range",)
+    _constants = ("half_range", "bounds")
 
     def __init__(
         self,
@@ -216,6 +218,8 @@ class CloningQPolicyLoss(Loss):
         self.register_coefficient("alpha", alpha)
         half_range = half_range_of(actor, action_spec)
         self.register_buffer("half_range", None if half_range is None else half_range.to(device_of(self)), False)
+        ends = None if action_spec is None else torch.stack(bounds(action_spec)).to(device_of(self))
+        self.register_buffer("bounds", ends, False)
 
     def reads(self) -> list[Key]:
         return [self.tensor_keys.action]
@@ -227,6 +231,7 @@ class CloningQPolicyLoss(Loss):
             raise ValueError(
                 f"{keys.action!r} has shape {list(stored.shape)}, and the actor's actions {list(action.shape)}."
             )
+        check_within_bounds(ctx, self.bounds, keys.action, stored)
         result = ctx.run(frozen(self.critics), {keys.action: action})
         q = member_values(ctx, self.critics, result, keys.state_action_value)[..., :1]
         scale = stop_gradient(ctx.mean(q.detach().abs()).clamp_min(1e-8))

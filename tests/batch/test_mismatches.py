@@ -7,12 +7,30 @@ from torch import distributions as D
 from torch import nn
 from torch.testing import assert_close
 from torchrl.collectors import Collector
-from torchrl.envs import GymEnv, ObservationNorm
-from torchrl.modules import MaskedCategorical, ProbabilisticActor, TanhNormal, TruncatedNormal
+from torchrl.envs import ExplorationType, GymEnv, ObservationNorm, set_exploration_type
+from torchrl.modules import (
+    MaskedCategorical,
+    OneHotCategorical,
+    ProbabilisticActor,
+    TanhNormal,
+    TruncatedNormal,
+    ValueOperator,
+)
 
 import rlloss
 from tests.batch.test_cuts import steps
-from tests.support import ACT, OBS, action_spec, critics, gaussian_actor, make_batch, mlp, value_net
+from tests.support import (
+    ACT,
+    OBS,
+    action_spec,
+    critics,
+    deterministic_actor,
+    discrete_actor,
+    gaussian_actor,
+    make_batch,
+    mlp,
+    value_net,
+)
 
 IDS, NEXT = ("collector", "traj_ids"), ("next", "observation")
 
@@ -134,3 +152,38 @@ def test_a_mask_beside_renamed_actions_is_not_passed_over():
     error = now - batch["next", "reward"] - 0.99 * ~batch["next", "terminated"] * after
     loss(batch)
     assert_close(batch["td_error"], error.abs()[:, 0])
+
+
+def test_a_mask_of_the_rows_that_go_on_is_no_terminated_flag():
+    batch = walks(2, 10)
+    batch["next", "terminated"] = ~batch["next", "terminated"]
+    with pytest.raises(rlloss.BatchError, match="Invert it"):
+        rlloss.GAE(value_net())(batch)
+    batch["next", "done"] = batch["next", "terminated"]
+    assert_close(rlloss.GAE(value_net())(batch)["value_target"], batch["next", "reward"])
+
+
+@pytest.mark.parametrize("distribution", [D.Categorical, OneHotCategorical])
+def test_actions_that_exploration_replaced_have_no_ratio_and_overwritten_logits_do_no_harm(distribution):
+    actor = discrete_actor(distribution)
+    actor.module[0].module[-1].bias.data += torch.arange(4)
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        batch = actor(make_batch(8).exclude("action"))
+    term = rlloss.ClippedSurrogateLoss(actor, normalize_advantage=False)
+    overwritten = batch.copy().set("logits", torch.randn(8, 4))
+    assert_close(rlloss.total(term(overwritten)), -batch["advantage"].mean())
+    batch["action"][5] = (batch["action"][5] + 1) % 4 if distribution is D.Categorical else batch["action"][5].roll(1)
+    with pytest.raises(rlloss.BatchError, match=r"EGreedyModule.*row \[5\]"):
+        term(batch)
+
+
+def test_one_critic_twice_is_no_ensemble():
+    network = mlp(OBS + ACT, 1)
+    with pytest.raises(ValueError, match="same network"):
+        rlloss.Ensemble([ValueOperator(network, ["observation", "action"]) for _ in range(2)])
+
+
+def test_td3_bc_refuses_a_log_beyond_its_action_spec():
+    loss, batch = rlloss.TD3BCLoss(deterministic_actor(), critics(), action_spec=action_spec()), make_batch()
+    with pytest.raises(rlloss.BatchError, match="outside the bounds"):
+        loss(batch.set("action", 2 * batch["action"]))
