@@ -8,7 +8,7 @@ from torch import nn
 
 import rlloss
 from rlloss.modules import TanhGaussianActor
-from rlloss.recipes.parts.pixels import Observing, PixelConfig
+from rlloss.recipes.parts.pixels import SMALL_PIXELS, Observing, PixelConfig
 from rlloss.training import Run, Spaces, default_entropy, due_updates, in_groups, mlp
 
 __all__ = ["Config", "train"]
@@ -36,6 +36,7 @@ class Config(PixelConfig):
             "tau": 0.02,
         },
         "mujoco": {"warmup_frames": 5000, "alpha": 0.2},
+        "small-pixels": SMALL_PIXELS,
     }
 
 

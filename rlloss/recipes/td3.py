@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import rlloss
 from rlloss.modules import DeterministicActor
-from rlloss.recipes.parts.pixels import Observing, PixelConfig
+from rlloss.recipes.parts.pixels import SMALL_PIXELS, Observing, PixelConfig
 from rlloss.training import Ceiling, Run, Spaces, due_updates, in_groups, mlp
 
 __all__ = ["Config", "train"]
@@ -28,7 +28,7 @@ class Config(PixelConfig):
     """The largest noise on the target's actions, in the same unit."""
 
     may_be_zero = (*PixelConfig.may_be_zero, "exploration_noise", "target_noise", "noise_clip")
-    presets: ClassVar = {"mujoco": {"warmup_frames": 10_000}}
+    presets: ClassVar = {"mujoco": {"warmup_frames": 10_000}, "small-pixels": SMALL_PIXELS}
 
 
 def make_actor(config: Config, spaces: Spaces, observing: Observing) -> nn.Module:

@@ -4,10 +4,13 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
+from torchrl.data import LazyTensorStorage
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlloss.cli import main
 from rlloss.recipes import export_run, load_policy
+from rlloss.recipes.parts.pixels import Observing, PixelConfig
+from rlloss.training import PictureBuffer, Run, Spaces
 from rlloss.training.files import read_json, read_tensors
 from tests.compatibility.runs import act, has_trained, tiny_run
 
@@ -68,6 +71,27 @@ def test_pixels_are_stored_as_bytes_and_train_the_encoder_across_a_resume(recipe
     assert not any(torch.equal(before[name], after[name]) for name in convolutions)
     frames = read_tensors(tmp_path / "checkpoint.pt")["ranks"][0]["buffer"]["rows"]["pixels"]
     assert (frames.dtype, frames.shape[-3:], frames.shape[:-3].numel()) == (torch.uint8, (6, 8, 8), 60)
+
+
+@pytest.mark.parametrize(("reward", "unit"), [(-400.0, 100.0), (0.4, 1.0), (0.0, 1.0)])
+def test_critics_of_pixels_count_in_standard_deviations_of_large_returns(reward, unit):
+    config = PixelConfig(pixels=True, features=3, hidden=(4,), gamma=0.5, batch_size=2)
+    run = Run("sac", config)
+    run.device, run.spaces = "cpu", Spaces((1, 8, 8), (-1.0,), (1.0,))
+    observing, buffer = Observing(config, run.spaces), PictureBuffer(storage=LazyTensorStorage(100, ndim=2))
+    critics, inputs = observing.critics(run), (torch.randn(5, 3), torch.randn(5, 1))
+    before = critics(*inputs)
+    # In each of 50 episodes the discounted sums are reward and 1.5 * reward.
+    pixels, flags = torch.zeros(50, 2, 1, 8, 8, dtype=torch.uint8), torch.zeros(50, 2, 1, dtype=torch.bool)
+    rewards = torch.full((50, 2, 1), reward)
+    after = {"pixels": pixels, "reward": rewards.clone(), "done": flags, "terminated": flags}
+    rollout = TensorDict(pixels=pixels, action=torch.zeros(50, 2, 1), is_init=flags, next=after, batch_size=[50, 2])
+
+    observing.store(buffer, rollout)
+
+    assert_close(critics(*inputs), unit * before, rtol=1e-4, atol=0)
+    assert torch.equal(rollout["next", "reward"], rewards)
+    assert torch.equal(buffer[:]["next", "reward"].flatten(), rewards.flatten())
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """What lets ``sac`` and ``td3`` learn from rendered pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.modules import ValueOperator
 
 import rlloss
-from rlloss.modules import EnsembleMLP, RandomShift
+from rlloss.modules import EnsembleMLP, RandomShift, RunningMoments
 from rlloss.training import (
     TRANSITION,
     Count,
@@ -25,11 +25,28 @@ from rlloss.training import (
     draw_batches,
     make_buffer,
     make_critics,
+    scale_rewards,
 )
 
-__all__ = ["Observing", "PixelConfig"]
+__all__ = ["SMALL_PIXELS", "Observing", "PixelConfig"]
 
 PICTURES = ["pixels", "action", "is_init", ("next", "pixels"), ("next", "reward"), ("next", "terminated")]
+#: The preset for short tasks with a simple picture.
+SMALL_PIXELS = {
+    "pixels": True,
+    "image_size": 32,
+    "gray": True,
+    "shift": 1,
+    "action_repeat": 2,
+    "frames": 6000,
+    "envs": 4,
+    "steps": 10,
+    "warmup_frames": 400,
+    "hidden": (128, 128),
+    "batch_size": 64,
+    "gamma": 0.95,
+    "tau": 0.03,
+}
 
 
 @dataclass(kw_only=True)
@@ -60,11 +77,36 @@ class PixelConfig(OffPolicyConfig):
         return Pixels(self.image_size, self.stacked_frames, self.gray) if self.pixels else None
 
 
-class Standardized(ImageFeatures):
-    """Standardises each observation first. On a bright, even background the features would all be nearly the same."""
+class Encoder(ImageFeatures):
+    """As in DrQ, one linear layer follows the convolutions, and then layer normalisation and tanh.
+
+    Each observation is standardised first. On a bright, even background the features would all be nearly the same.
+    """
+
+    def __init__(self, shape: Sequence[int], size: int) -> None:
+        super().__init__(shape, size)
+        self.layers[-1] = nn.Sequential(nn.LayerNorm(size), nn.Tanh())
 
     def forward(self, pixels: Tensor, vector: Tensor | None = None) -> Tensor:
-        return super().forward(255 * nn.functional.layer_norm(pixels.float(), pixels.shape[-3:], eps=1.0), vector)
+        x = nn.functional.layer_norm(pixels.reshape(-1, *pixels.shape[-3:]).float(), pixels.shape[-3:], eps=1.0)
+        # Convolutions are faster with the channels last in memory.
+        return self.layers(x.movedim(1, -1).contiguous().movedim(-1, 1)).reshape(*pixels.shape[:-3], -1)
+
+
+class InReturnUnits(nn.Module):
+    """``network``'s outputs times the standard deviation of the discounted return, where that is above 1.
+
+    Critics that must grow to values in the hundreds pull all of the encoder's features towards the state's value, and
+    then cannot learn what an action changes.
+    """
+
+    def __init__(self, network: nn.Module, returns: RunningMoments) -> None:
+        super().__init__()
+        self.network, self.returns = network, returns
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        values = self.network(*inputs)
+        return values * self.returns.std.clamp_min(1).to(values.dtype)
 
 
 class Observing:
@@ -82,9 +124,8 @@ class Observing:
             ("features", config.features) if config.pixels else ("observation", spaces.observation_size)
         )
         if config.pixels:
-            images = Standardized(spaces.observation_shape, 256)
-            network = nn.Sequential(images, nn.Linear(images.size, self.size), nn.LayerNorm(self.size), nn.Tanh())
-            self.encoder = TensorDictModule(network, ["pixels"], [self.key])
+            self.encoder = TensorDictModule(Encoder(spaces.observation_shape, self.size), ["pixels"], [self.key])
+        self._returns = RunningMoments()
 
     def policy(self, actor: nn.Module) -> nn.Module:
         return actor if self.encoder is None else TensorDictSequential(self.encoder, actor)
@@ -94,7 +135,7 @@ class Observing:
             return make_critics(run, self.config)
         inputs, config = self.size + run.spaces.action_size, self.config
         network = EnsembleMLP(inputs, members=config.critics, hidden=config.hidden)
-        return ValueOperator(network, [self.key, "action"]).to(run.device)
+        return ValueOperator(InReturnUnits(network, self._returns), [self.key, "action"]).to(run.device)
 
     def loss(self, loss: rlloss.Compose) -> rlloss.Compose:
         if self.encoder is None:
@@ -112,7 +153,11 @@ class Observing:
         return PictureBuffer(storage=run.storage(self.config.buffer_size, ndim=2), batch_size=self.config.batch_size)
 
     def store(self, buffer: Any, rollout: TensorDictBase) -> None:
-        buffer.extend(rollout.select(*TRANSITION).reshape(-1) if self.encoder is None else rollout.select(*PICTURES))
+        if self.encoder is None:
+            buffer.extend(rollout.select(*TRANSITION).reshape(-1))
+        else:
+            buffer.extend(rollout.select(*PICTURES))
+            scale_rewards(rollout.copy(), self._returns, self.config.gamma)  # Only for its statistics.
 
     def batches(self, buffer: Any, count: int) -> Iterator[TensorDictBase]:
         if self.encoder is None:
