@@ -204,6 +204,19 @@ def test_entries_may_have_other_names():
         check_loss(as_loss(renamed, loss.trains, keys={"reward": "pay"}), batch, only="termination")
 
 
+def test_preferences_with_labels_of_their_own_need_not_read_the_last_input():
+    model, batch = plain.Bigram(), plain.reward_model(None)[1]
+    for side in batch.values():
+        side["labels"] = side["input_ids"].masked_fill(~side["completion_mask"], -100)
+
+    def score(side):
+        logits = model(side["input_ids"])[:, :-1].mT
+        return -nn.functional.cross_entropy(logits, side["labels"][:, 1:], reduction="none").sum(1)
+
+    loss = as_loss(lambda pairs: -(score(pairs["chosen"]) - score(pairs["rejected"])).sigmoid().log().mean(), model)
+    assert "improvement" in check_loss(loss, batch, only=["improvement", "next_token"]).held
+
+
 def test_misuse_says_what_to_do():
     network = nn.Linear(OBS, 1)
     with pytest.raises(TypeError, match="as_loss"):

@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlloss.functional.shapes import as_flag
-from rlloss.plumbing.entries import fetch, scratch
+from rlloss.plumbing.entries import scratch
 from rlloss.testing.entries import changed, differs
 from rlloss.testing.experiment import Experiment, watching
 from rlloss.testing.laws.tokens import sequences_in
@@ -39,16 +39,17 @@ def check_sides(e: Experiment) -> None:
 @watching
 def check_last_token(e: Experiment) -> None:
     own, ids = e.once(_own_gradient), e.batch["chosen", "input_ids"]
-    masks = [fetch(e.batch, ("chosen", name)) for name in ("attention_mask", "completion_mask")]
-    counted = [as_flag(x) for x in masks if x is not None]
-    need(counted, "the batch has no attention_mask")
+    counted = [as_flag(x) for name, x in e.batch["chosen"].items() if name.endswith("mask")]
+    need(counted and all(x.shape == ids.shape for x in counted), "it has no masks in the shape of input_ids")
+    whole = [key for key, x in e.batch.items(True, True) if x.ndim > 1 and not x.is_floating_point()]
+    need(all("mask" in str(key) or "_ids" in str(key) for key in whole), "its labels may be apart from input_ids")
 
     def notices(where: Tensor) -> bool:
         other = torch.where(where, (ids + 1) % max(int(ids.max()) + 1, 2), ids)
         return bool(differs(own, _gradient(e, changed(e.batch, [("chosen", "input_ids")], lambda _: other))).any())
 
     if not notices(torch.stack([x & (x.cumsum(1) == x.sum(1, keepdim=True)) for x in counted]).any(0)):
-        need(notices(counted[0]), "it does not read the chosen tokens")
+        need(notices(torch.stack(counted).any(0)), "it does not read the chosen tokens")
         raise failure(
             "The last token of a chosen sequence changes nothing, and earlier ones do.",
             "a score that is read at the wrong position, or a length or a mask that is one too short.",
