@@ -1,7 +1,7 @@
 """Where the states themselves show that a row does not continue the one before."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from rlloss.batch.states import occurs_in, signature, state_pairs
 from rlloss.functional.shapes import pad_right
 from rlloss.plumbing.entries import dim_names
 from rlloss.plumbing.faults import can_read, refuse_if
-from rlloss.plumbing.keys import Key
+from rlloss.plumbing.keys import Key, as_path
 
 Pairs = dict[Key, tuple[Tensor, Tensor]]
 
@@ -126,23 +126,37 @@ class _Witness(NamedTuple):
     is_fine: Tensor
 
 
-def _witness(rows: Rows, key: Key, pair: tuple[Tensor, Tensor], cuts: Tensor, joined: Tensor) -> _Witness:
+def _witness(
+    rows: Rows, key: Key, pair: tuple[Tensor, Tensor], cuts: Tensor, joined: Tensor, is_read: bool
+) -> _Witness:
     apart, (now, after) = _apart(rows, *pair, cuts) & joined, (features(rows, x) for x in pair)
     if key in rows.memory:  # A pass over whole sequences writes zeros in place of the states between their ends.
         apart = apart & (after[..., :-1, :] != 0).any(-1)
+    rests = (after == now).all()
+    if not is_read:  # Such as exploration noise that is held for some steps. A new goal would change the values.
+        apart = apart & ~rests
     advances = joined & ~apart & (now[..., :-1, :] != now[..., 1:, :]).any(-1)
     never = joined.new_zeros(())
     is_whole = not now.is_floating_point() and now.dtype not in (torch.bool, torch.uint8)
     counts = ((after - now == 1).all(-1)[..., :-1] | ~joined).all() if is_whole else never
     is_fine = (now.frac() != 0).any() if now.is_floating_point() else never
-    return _Witness(apart, advances, counts, (after == now).all(), is_fine)
+    return _Witness(apart, advances, counts, rests, is_fine)
 
 
-def unchained(rows: Rows, keys: Any, cuts: Tensor, done: Tensor | None = None, *, strict: bool = True) -> Tensor | None:
+def unchained(
+    rows: Rows,
+    keys: Any,
+    cuts: Tensor,
+    done: Tensor | None = None,
+    *,
+    strict: bool = True,
+    reads: Callable[[], Sequence[Key]] | None = None,
+) -> Tensor | None:
     """The rows that the following one does not continue although ``cuts`` has no cut there, ``[*batch]``.
 
     If most rows chain, these are the others. If not, a mark of order is trusted, as for noisy or made-up states.
-    Without one the batch is refused if ``strict``, and otherwise cut wherever it does not chain.
+    Without one the batch is refused if ``strict``, and otherwise cut wherever it does not chain. ``reads`` gives the
+    entries that the values depend on, if they are known.
     """
     pairs = {key: pair for key, pair in state_pairs(rows.batch).items() if pair[0].device == cuts.device}
     if not pairs or not cuts.numel() or _thread.trusts_order:
@@ -157,7 +171,9 @@ def unchained(rows: Rows, keys: Any, cuts: Tensor, done: Tensor | None = None, *
 
     for key, pair in pairs.items() if strict else ():
         check_same_scale(key, features(rows, pair[0]), features(rows, pair[1]), joined)
-    every = [_witness(rows, key, pair, cuts, joined) for key, pair in pairs.items()]
+    read = [()] if reads is None else [as_path(key) for key in reads()]
+    is_read = {key: any(as_path(key)[: len(path)] == path for path in read) for key in pairs}
+    every = [_witness(rows, key, pair, cuts, joined, is_read[key]) for key, pair in pairs.items()]
     seen = _Witness(*(torch.stack(x) for x in zip(*every, strict=True)))
 
     def among(chosen: Tensor, x: Tensor) -> Tensor:

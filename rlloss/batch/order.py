@@ -1,5 +1,6 @@
 """Which rows follow each other in time."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -84,7 +85,9 @@ def read_gaps(rows: Rows, keys: Any, like: Tensor, *, across: Tensor | None = No
     return (broken | (restarts if across is None else restarts & ~across)).expand_as(like)
 
 
-def read_cuts(rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True) -> Tensor:
+def read_cuts(
+    rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True, reads: Callable[[], Sequence[Key]] | None = None
+) -> Tensor:
     """The rows after which a recursion over time stops, shaped as ``like``."""
     check_time_is_whole(rows, "an estimator or a term")
     done = read_done(rows, keys, like)
@@ -94,7 +97,7 @@ def read_cuts(rows: Rows, keys: Any, like: Tensor, *, episodic: bool = True) -> 
     if (steps := rows.get(keys.steps_to_next_obs)) is not None:
         # An n-step reward holds the following rows' rewards already.
         cuts = cuts | rows.as_column(keys.steps_to_next_obs, as_flag(steps - 1), like)
-    breaks = unchained(rows, keys, (cuts if episodic else cuts | done)[..., :1], done)
+    breaks = unchained(rows, keys, (cuts if episodic else cuts | done)[..., :1], done, reads=reads)
     return cuts if breaks is None else cuts | pad_right(breaks, cuts.ndim)
 
 

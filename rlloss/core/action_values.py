@@ -157,7 +157,13 @@ def chosen(ctx: Context, values: Tensor, key: Key) -> Tensor:
     """From ``values``, ``[*batch, *agents, any, actions]``, those of the index or one-hot action at ``key``."""
     action, rows, count = ctx[key], values.shape[:-2], values.shape[-1]
     if action.shape == (*rows, count) and count > 1:
-        action = action.to(values.dtype).argmax(-1)
+        action = widen(action if action.is_floating_point() else action.float())
+        ctx.refuse(
+            (action.sum(-1) - 1).abs() > 0.01,
+            f"{key!r} is not one-hot. For several choices at once, let the network write [*batch, choices, actions], "
+            "and store an index for each. Mask the rows that hold no action.",
+        )
+        action = action.argmax(-1)
     elif action.shape not in (rows, (*rows, 1)):
         raise shape_error(key, action.shape, f"an index, {list(rows)}, or a one-hot vector of {count},")
     else:

@@ -141,7 +141,7 @@ class Estimator(Renamable, Tunable, EstimatorBase):
     def cuts(self, rows: Context, like: Tensor, *, episodic: bool = True) -> Tensor:
         """The rows after which a recursion over time stops, shaped as ``like``."""
         self._complete(rows)
-        return read_cuts(rows, self.tensor_keys, like, episodic=episodic)
+        return read_cuts(rows, self.tensor_keys, like, episodic=episodic, reads=self.next_keys)
 
     def _read(self, td: TensorDictBase, params: Any, target_params: Any) -> Context:
         return context_for(self, td, Supplied(params, target_params))

@@ -187,3 +187,9 @@ def test_td3_bc_refuses_a_log_beyond_its_action_spec():
     loss, batch = rlloss.TD3BCLoss(deterministic_actor(), critics(), action_spec=action_spec()), make_batch()
     with pytest.raises(rlloss.BatchError, match="outside the bounds"):
         loss(batch.set("action", 2 * batch["action"]))
+
+
+def test_several_choices_in_one_vector_are_no_one_hot_action():
+    loss = rlloss.DQNLoss(TensorDictModule(nn.Linear(OBS, 4), ["observation"], ["action_value"]))
+    with pytest.raises(rlloss.BatchError, match="not one-hot"):
+        loss(make_batch(3).set("action", torch.tensor([0, 1, 0, 1]).expand(3, 4)))

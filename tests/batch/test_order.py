@@ -232,7 +232,10 @@ def test_a_few_noisy_rows_are_no_cuts_if_another_entry_chains_and_a_new_goal_is(
     batch["next", "unread"][:-1] = batch["unread"][1:] + (torch.arange(9) == 4)
     assert reach(batch) == list(range(10, 0, -1))
     batch["goal"] = batch["next", "goal"] = (torch.arange(10) > 5).float()
-    assert reach(batch) == [6, 5, 4, 3, 2, 1, 4, 3, 2, 1]
+    assert reach(batch) == list(range(10, 0, -1))  # Nothing reads it, as with noise that is held for some steps.
+    value = TensorDictModule(lambda goal: 0 * goal, ["goal"], ["state_value"])
+    returns = rlloss.LambdaReturn(value, gamma=1, lmbda=1).value_estimate(batch)
+    assert returns.flatten().tolist() == [6, 5, 4, 3, 2, 1, 4, 3, 2, 1]
 
 
 def test_rows_that_go_back_and_forth_between_two_trajectories_are_not_joined():
