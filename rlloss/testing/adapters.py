@@ -180,7 +180,7 @@ def as_estimator(source: Any, *, gamma: float | None = None, keys: Keys | None =
         source: The estimator, or a function of a batch of trajectories that returns the target, a pair
             ``(advantage, target)``, or a dictionary with ``value_target`` and perhaps ``advantage``. If the function
             has an argument named ``gamma``, the laws set it.
-        gamma: The discount of a function without that argument. Some laws need to know it.
+        gamma: The discount factor of a function without that argument. Some laws need to know it.
         keys: Other names for the entries, as for :func:`as_loss`.
     """
     if not callable(source) and not isinstance(source, AdaptedEstimator):

@@ -72,7 +72,7 @@ def check_gradients(
     batch and the random state are left as they were.
 
     Args:
-        loss: The loss. TorchRL's parts declare no routes, and are only checked for being finite.
+        loss: The loss. Parts that are TorchRL's losses declare no routes, and are only checked for being finite.
         batch: A batch that the loss accepts.
         objective: With ``parameters``, checks this one objective instead, which is how a TorchRL loss is checked.
         parameters: The module, parameters or list of them to move. Leave out those behind the objective's target.

@@ -130,7 +130,7 @@ def compare_slopes(
     must_move: bool = False,
     hold_all: bool = False,
 ) -> None:
-    """Fail unless autograd gives the measured slope of each objective. ``probe`` must be in float64.
+    """Fail unless autograd gives the measured directional derivative of each objective. ``probe`` must be in float64.
 
     ``hold_all`` takes every ``detach`` and ``no_grad`` to be meant, as code without ``stop_gradient`` needs.
     """

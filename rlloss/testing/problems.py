@@ -98,7 +98,7 @@ class Problem:
     Attributes:
         discrete: Whether ``"action"`` is an index, or a number in [-1, 1] of shape ``[1]``.
         observation_size: The length of an observation.
-        gamma: The discount to give the loss.
+        gamma: The discount factor to give the loss.
         cost_limit: The highest mean of ``("next", "cost")`` to allow, for a constrained loss.
         vocabulary_size: The number of tokens, for a language model.
     """

@@ -66,7 +66,7 @@ def check_mask(probe: Probe) -> None:
     need(masks and probe.batch.ndim, "it reads no mask")
     zeros, spoilt = padded(probe.batch, masks, 0.0), padded(probe.batch, masks, math.nan)
     when = "With NaN instead of zeros in masked padding"
-    cause = "a product with the mask (0 * NaN is NaN), or a batch read past ctx, which replaces masked rows."
+    cause = "multiplying by the mask (0 * NaN is NaN), or a batch read past ctx, which replaces masked rows."
     with blaming(when, cause):
         require_same(probe.run(zeros), probe.run(spoilt), when, cause)
 
@@ -117,7 +117,7 @@ def check_terminal(probe: Probe, fill: float = math.nan) -> None:
             spoilt.set(under_next(key), torch.where(pad_right(ended, x.ndim), fill, x))
     when = "With NaN as the next observation of terminated rows"
     cause = (
-        "a product with (1 - terminated), or a select after the network instead of before it. Take targets from an "
+        "multiplying by (1 - terminated), or a select after the network instead of before it. Take targets from an "
         "estimator; a term that learns from the next observation uses ctx.following and sets reads_final_observation."
     )
     with blaming(when, cause):

@@ -81,7 +81,7 @@ def _check_ensembles(probe: Probe) -> None:
         else:
             hopeful, side = (high if is_linear or not _is_cost(probe) else None), "highest"
         if hopeful is not None and not any(mismatch(hopeful, x) for x in mixed):
-            raise failure(f"When critics disagree, {name} follows the {side} of them, the most hopeful.", OPTIMISM)
+            raise failure(f"When critics disagree, {name} follows the {side} of them, the most optimistic.", OPTIMISM)
         if probe.is_estimator and any(mismatch(x, x.clamp(low.minimum(high), low.maximum(high))) for x in mixed):
             raise failure(
                 "When critics disagree, the target lies beyond what either of them alone would give.",
@@ -145,7 +145,7 @@ def _check_choices(e: Experiment) -> None:
             for x in (e.base, *shifted)
         ]
         if max(gains) < -1e-9:
-            raise failure(f"When critics disagree, {name} follows the most hopeful, at {line}.", OPTIMISM)
+            raise failure(f"When critics disagree, {name} follows the most optimistic, at {line}.", OPTIMISM)
     _check_weights(e, [op for op in choices if "max" in op.name])
     with suppress(NotApplicable):
         t = e.once(Targets)

@@ -14,7 +14,7 @@ def _check_own_samples(e: Experiment) -> None:
     drawn = {id(op.method.distribution): op.out for op in e.base.returned_by("sample") if op.method}
     scored = [op for op in e.base.returned_by("log_prob") if op.method and id(op.method.distribution) in drawn]
     scored = [op for op in scored if op.out.edge and any(x in drawn.values() for x in op.out.ancestors())]
-    need(scored, "it has no divergence, and scores no sample without a gradient")
+    need(scored, "it has no divergence, and no log-probability of a sample without a gradient")
     for op in scored:
         gradient = e.base.gradient(op.out)
         if len(op.out.data.unique()) > 2 and gradient.all() and not differs(gradient.min(), gradient.max(), 1e-12):

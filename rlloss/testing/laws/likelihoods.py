@@ -141,7 +141,7 @@ def check_entropies(e: Experiment) -> None:
 
 def check_normalization(e: Experiment) -> None:
     users = e.base.named("softmax", "log_softmax", "logsumexp", "cross_entropy", "kl_div", "nll_loss")
-    need(users, "it scores no Gaussian sample, and takes no softmax")
+    need(users, "it takes no Gaussian sample's log-probability, and no softmax")
     for op in users:
         source = op.inputs[0].made_by({"softmax"})
         if source is not None and source.method is None and (terms := e.terms_moved_by(op, e.base)):

@@ -20,7 +20,7 @@ MOST = 6
 
 
 def _candidates(e: Experiment) -> dict[str, Tensor]:
-    """Small parameters that are no part of a layer, and of no distribution."""
+    """Small parameters that belong to no layer, and to no distribution."""
     owners = [module._parameters for module in walk(e.probe.module)]
     in_layers = {p for own in owners if any(x is not None and x.ndim > 1 for x in own.values()) for p in own.values()}
     in_layers -= set(e.probe.module._parameters.values())
@@ -124,7 +124,7 @@ def _check_directions(e: Experiment) -> None:
 
 
 def _check_discrete_temperature(e: Experiment) -> None:
-    """Its target lies between the entropies of a sure policy and of a uniform one."""
+    """Its target lies between the entropies of a deterministic policy and of a uniform one."""
     scores = [op.inputs[0].made_by({"linear"}, MASKING) for op in e.base.named("softmax", "log_softmax", "logsumexp")]
     layers, applies = {op.place for op in scores if op is not None}, False
     need(layers and entropies(e.base), "it learns no multiplier, temperature or weight")
@@ -141,7 +141,7 @@ def _check_discrete_temperature(e: Experiment) -> None:
             applies = True
             if not least[keys[0]] < 0 <= most[keys[0]] + 1e-9:
                 raise failure(
-                    f"{name} does not raise {keys[0]} for a sure policy and lower it for a uniform one.",
+                    f"{name} does not raise {keys[0]} for a deterministic policy and lower it for a uniform one.",
                     "a flipped sign, or a target entropy outside (0, log(actions)).",
                 )
     need(applies, "it learns no multiplier, temperature or weight")

@@ -1,4 +1,4 @@
-"""What holds for the meaning of any loss: it has a slope, follows masks and time limits, and has the right targets."""
+"""What holds for any loss: it has a gradient, follows masks and time limits, and has the right targets."""
 
 from contextlib import suppress
 
@@ -24,7 +24,7 @@ UNMASKED = "a max, argmax or softmax over all actions, or an actor that is not g
 
 
 def _varied(probe: Probe) -> TensorDictBase:
-    """Several noisy copies of the rows, none masked: a single row, or a clipped one, may well have no slope."""
+    """Several noisy copies of the rows, none masked: a single row, or a clipped one, may well have no gradient."""
     batch = probe.batch.exclude(*mask_keys(probe.module))
     batch = torch.cat([batch] * 8) if batch.ndim else batch
     actions = keys_by_name(probe.module)["action"] | {"action"}

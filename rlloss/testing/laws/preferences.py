@@ -32,7 +32,7 @@ def check_sides(e: Experiment) -> None:
     need(differs(own, _gradient(e, scratch(e.batch, {"rejected": chosen}))).any(), "the two sides are alike")
     raise failure(
         "With chosen and rejected swapped, the gradient is the same, so neither is preferred.",
-        "a sum of the two sides' scores, in place of their difference.",
+        "a sum of the two sides' rewards, in place of their difference.",
     )
 
 
@@ -52,5 +52,5 @@ def check_last_token(e: Experiment) -> None:
         need(notices(torch.stack(counted).any(0)), "it does not read the chosen tokens")
         raise failure(
             "The last token of a chosen sequence changes nothing, and earlier ones do.",
-            "a score that is read at the wrong position, or a length or a mask that is one too short.",
+            "a reward that is read at the wrong position, or a length or a mask that is one too short.",
         )

@@ -38,7 +38,7 @@ def _check_same_action(e: Experiment, stored: Match) -> None:
     is_changed = any(differs(other[key], e.batch[key]).any() for key in actions)
     if is_changed and not differs(fresh.data, stored.meeting.other(e.trace(other)).data).any():
         raise failure(
-            f"The likelihood ratio at {stored.meeting.op(e.base).line} scores a new sample, not the stored action.",
+            f"The likelihood ratio at {stored.meeting.op(e.base).line} is of a new sample, not the stored action.",
             "a call of the policy that draws an action, in place of log_prob(action).",
         )
 

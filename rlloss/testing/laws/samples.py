@@ -40,7 +40,7 @@ def comes_from(value: Value, op: Op, through: set[str]) -> bool:
 
 
 class Density(NamedTuple):
-    """A Gaussian draw that the loss scores, and the operation whose result is its log-probability, if one is."""
+    """A Gaussian draw whose density the loss uses, and the operation that gives its log-probability, if one does."""
 
     draw: Op
     is_squashed: bool
@@ -95,7 +95,7 @@ def _density(e: Experiment, draw: Op) -> Density | None:
 def _densities(e: Experiment) -> list[Density]:
     draws = [op for op in e.base.named(*GAUSSIAN) if op.out.data.ndim][:MOST_DRAWS]
     found = [density for draw in draws if (density := _density(e, draw)) is not None]
-    need(found, "it scores no Gaussian sample, and takes no softmax")
+    need(found, "it takes no Gaussian sample's log-probability, and no softmax")
     return found
 
 
@@ -103,8 +103,8 @@ def _check_density(e: Experiment) -> None:
     for density in (density for density in e.once(_densities) if density.scored is None):
         terms = e.terms_moved_by(density.draw, e.base) or ["The loss"]
         raise failure(
-            f"{terms[0]} scores the sample from {density.draw.line}, but nothing that it computes is that sample's "
-            "log-probability.",
+            f"{terms[0]} uses the density of the sample from {density.draw.line}, but nothing that it computes is "
+            "that sample's log-probability.",
             "a mean over the action's dimensions in place of a sum"
             + (
                 "; or a correction for the tanh that is missing, flipped, or of another value." * density.is_squashed

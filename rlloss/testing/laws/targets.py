@@ -94,7 +94,7 @@ def check_termination(e: Experiment) -> None:
             if moved.any():
                 raise failure(
                     f"{target} depends on the state that follows a termination.",
-                    "the terminated flag left out, inverted, read from another row, or applied to only one part of "
+                    "the terminated flag left out, inverted, read from another row, or applied to only one term of "
                     "the next value.",
                 )
     paid = t.read(disturbed(e.roles.ending(t.batch, True), e.roles.rewards))

@@ -99,7 +99,7 @@ def _check_logits(term: str, gradient: Tensor, ids: Tensor, counted: Tensor) -> 
     # The gradient of one token's log-probability is largest at that token.
     label, following = gradient.abs().argmax(-1)[moved], ids.roll(-1, 1)[moved]
     if (label == ids[moved]).all() and (label != following).sum() > 2:
-        raise failure(f"{term} scores each token under the logits at its own position.", "a missing shift by one.")
+        raise failure(f"{term} reads each token from the logits at its own position.", "a missing shift by one.")
 
 
 @watching
