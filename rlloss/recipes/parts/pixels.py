@@ -97,7 +97,7 @@ class InReturnUnits(nn.Module):
     """``network``'s outputs times the standard deviation of the discounted return, where that is above 1.
 
     Critics that must grow to values in the hundreds pull all of the encoder's features towards the state's value, and
-    then cannot learn what an action changes.
+    then are slow to learn what an action changes.
     """
 
     def __init__(self, network: nn.Module, returns: RunningMoments) -> None:
