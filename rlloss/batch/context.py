@@ -8,7 +8,7 @@ from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import CompositeDistribution
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent
-from torchrl.modules import GRUModule, LSTMModule
+from torchrl.modules import GRUModule, LSTMModule, TransformerModule
 
 from rlloss.batch.episodes import EpisodeKeys, finite_rows, read_terminated
 from rlloss.batch.missing_successors import complete_next, leave_out_lost
@@ -104,6 +104,7 @@ class Context(Rows):
             check_no_end_repeats(self)
         if self.shape and self.shape.numel() and self.get("is_init") is not None and (networks := recurrent(owner)):
             self.memory = unique(key for network in networks for key in memory_keys(network))
+            self.has_transformer = any(isinstance(network, TransformerModule) for network in networks)
             names = [m.tensor_keys for m in walk(owner) if "traj_ids" in accepted(m)]
             restart_networks(self, names[0] if names else EpisodeKeys())
             is_ambiguous = self.shape[-1] == 1 and self["is_init"].shape == self.shape

@@ -54,6 +54,8 @@ class Rows:
 
     #: The entries that the recurrent networks which read this batch carry from step to step.
     memory: Sequence[Key] = ()
+    #: Whether one of those networks is a transformer, whose memory is in no entry.
+    has_transformer = False
     unknown: Tensor | None = None
     #: Another view of the same rows, which leaves out what this one does.
     _same_as: "Rows | None" = None

@@ -13,6 +13,7 @@ from rlloss.batch.rows import Rows
 from rlloss.batch.states import state_pairs
 from rlloss.plumbing.calls import EARLIER
 from rlloss.plumbing.entries import discard, fetch, map_leaves, put, scratch
+from rlloss.plumbing.faults import BatchError
 from rlloss.plumbing.keys import Key, under_next
 
 
@@ -27,6 +28,12 @@ def successors(
     Integer and boolean entries are replaced only if the network ``reads`` them: a final action mask may allow nothing.
     """
     reward = getattr(keys, "reward", "reward")
+    if rows.has_transformer and keys.is_init in reads:
+        raise BatchError(
+            "A TransformerModule stores no state, so on the next observations it would lose each sequence's first one. "
+            "Store the values and next values while acting, for an estimator without a network, or stack the history "
+            "into the observation with CatFrames."
+        )
 
     def replace(key: Key, x: Tensor) -> Tensor:
         if ended is None or key == reward or not (x.is_floating_point() or key in reads):

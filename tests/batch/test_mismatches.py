@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import distributions as D
 from torch import nn
 from torch.testing import assert_close
@@ -13,6 +13,7 @@ from torchrl.modules import (
     OneHotCategorical,
     ProbabilisticActor,
     TanhNormal,
+    TransformerModule,
     TruncatedNormal,
     ValueOperator,
 )
@@ -193,3 +194,16 @@ def test_several_choices_in_one_vector_are_no_one_hot_action():
     loss = rlloss.DQNLoss(TensorDictModule(nn.Linear(OBS, 4), ["observation"], ["action_value"]))
     with pytest.raises(rlloss.BatchError, match="not one-hot"):
         loss(make_batch(3).set("action", torch.tensor([0, 1, 0, 1]).expand(3, 4)))
+
+
+def test_a_transformer_has_no_next_value_but_may_be_the_actors():
+    core = TransformerModule(OBS, OBS, 1, num_heads=1, max_seq_len=8, in_key="observation", out_key="features")
+    batch = walks(2, 4).set("is_init", (torch.arange(4) == 0).expand(2, 4)[..., None])
+    with pytest.raises(rlloss.BatchError, match="TransformerModule"):
+        rlloss.GAE(TensorDictSequential(core, ValueOperator(mlp(OBS, 1), ["features"])))(batch.copy())
+    actor, value = gaussian_actor(), value_net()
+    actor.module[0].in_keys = ["features"]
+    actor = ProbabilisticTensorDictSequential(core, *actor)
+    critic = rlloss.ValueLoss(value, rlloss.GAE(value))
+    both = rlloss.Compose({"actor": rlloss.ClippedSurrogateLoss(actor), "critic": critic})
+    assert_close(both(batch.copy())["loss_critic"], rlloss.total(critic(batch.copy())))
