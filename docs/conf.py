@@ -54,6 +54,12 @@ def constructor_signature(app, what, name, obj, options, signature, returns):
     return None
 
 
+def keep_colons(app, what, name, obj, options, lines):
+    """Napoleon would take all that comes before a colon, as in module:function, for a setting's type."""
+    if what == "attribute" and lines and "module:" in lines[0]:
+        lines.insert(0, "\\ ")
+
+
 def links_to_the_copy(app, name, source):
     """The pages and the notebooks link to each other where a checkout has them."""
     source[0] = source[0].replace("](../tutorials/", "](tutorials/").replace("](../docs/", "](../")
@@ -61,4 +67,5 @@ def links_to_the_copy(app, name, source):
 
 def setup(app):
     app.connect("source-read", links_to_the_copy)
+    app.connect("autodoc-process-docstring", keep_colons, priority=400)
     app.connect("autodoc-process-signature", constructor_signature)

@@ -195,7 +195,7 @@ def carry_out(word: str, arguments: list[str]) -> int:
     """Run one word of the command, and return its exit status."""
     usual = warnings.formatwarning
     # On a line of its own, since a progress bar leaves its line open.
-    warnings.formatwarning = lambda message, *_, **__: f"\nrlloss: warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"\nrlloss: warning: {message}\n"
     try:
         if word == "train":
             train(arguments[0], arguments[1:])

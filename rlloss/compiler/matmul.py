@@ -1,4 +1,4 @@
-"""Matrix products for compiled graphs. PyTorch's take twice as long if they are small, or the processor is AMD's."""
+"""Matrix multiplication for compiled graphs. PyTorch's takes twice as long for small ones, or on AMD's processors."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def needs_own_products() -> bool:
 
 
 def longest_side() -> float:
-    """The largest dimension of a product at which the kernel is the faster."""
+    """The largest dimension of a multiplication at which the kernel is the faster."""
     name = str(torch.cpu.get_capabilities().get("cpu_name")) if hasattr(torch.cpu, "get_capabilities") else ""
     return math.inf if "AMD" in name else 127
 
@@ -82,7 +82,7 @@ def _plan(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> tuple[int, 
 
 @contextmanager
 def own_products() -> Iterator[None]:
-    """A block in which the code that Inductor loads binds these products for good."""
+    """A block in which the code that Inductor loads binds these functions for good."""
     from torch._inductor import select_algorithm
 
     usual = select_algorithm.extern_kernels

@@ -1,4 +1,4 @@
-"""What lets ``sac`` and ``td3`` learn from rendered pictures."""
+"""What lets ``sac`` and ``td3`` learn from rendered images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from rlloss.training import (
 __all__ = ["SMALL_PIXELS", "Observing", "PixelConfig"]
 
 PICTURES = ["pixels", "action", "is_init", ("next", "pixels"), ("next", "reward"), ("next", "terminated")]
-#: The preset for short tasks with a simple picture.
+#: The preset for short tasks with a simple image.
 SMALL_PIXELS = {
     "pixels": True,
     "image_size": 32,
@@ -52,17 +52,17 @@ SMALL_PIXELS = {
 @dataclass(kw_only=True)
 class PixelConfig(OffPolicyConfig):
     pixels: bool = False
-    """Observe the rendered picture, through an encoder that the critics train on randomly shifted frames."""
+    """Observe the rendered image, through an encoder that the critics train on randomly shifted frames."""
     image_size: Count = 64
-    """The side of a picture, for --pixels."""
+    """The side of an image, for --pixels."""
     stacked_frames: Count = 3
-    """How many of the latest pictures make an observation."""
+    """How many of the latest images make an observation."""
     gray: bool = False
-    """Observe pictures in grey."""
+    """Observe images in grey."""
     features: Width = 50
     """The length of the encoder's output."""
     shift: Count = 4
-    """The most pixels by which a picture is shifted in training."""
+    """The most pixels by which an image is shifted in training."""
 
     may_be_zero = (*OffPolicyConfig.may_be_zero, "shift")
 
@@ -110,10 +110,10 @@ class InReturnUnits(nn.Module):
 
 
 class Observing:
-    """All that differs between learning from vectors and from pictures.
+    """All that differs between learning from vectors and from images.
 
     Attributes:
-        encoder: The encoder of pictures, or ``None``.
+        encoder: The encoder of images, or ``None``.
         key: The entry that the actor and the critics read.
         size: Its length.
     """
@@ -147,7 +147,7 @@ class Observing:
         return [*critics.parameters(), *(() if self.encoder is None else self.encoder.parameters())]
 
     def buffer(self, run: Run) -> Any:
-        """For pictures it holds bytes, and each observation once."""
+        """For images it holds bytes, and each observation once."""
         if self.encoder is None:
             return make_buffer(run, self.config)
         return PictureBuffer(storage=run.storage(self.config.buffer_size, ndim=2), batch_size=self.config.batch_size)

@@ -212,6 +212,10 @@ class EnvSettings:
             raise RunError(f"The observations of {self.name} cannot be flattened into a vector.") from error
         except (gymnasium.error.Error, ImportError, TypeError) as error:
             raise RunError(f"The environment {self.name!r} cannot be made: {error}") from error
+        except Exception as error:
+            if not type(error).__module__.startswith("mujoco"):
+                raise
+            raise RunError(f"MuJoCo failed: {error}. To render without a display, set MUJOCO_GL=egl.") from error
 
     def describe(self, env: gymnasium.Env) -> Spaces:
         shape: Any = env.observation_space.shape
