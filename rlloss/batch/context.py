@@ -238,6 +238,8 @@ class Context(Rows):
         dist, new = self.dist(actor), self.log_prob(actor, action_key)
         if self.get(key) is None and not isinstance(dist, CompositeDistribution):
             advice = "Collect with return_log_prob=True, or name the entry with set_keys(sample_log_prob=...)."
+            if self.get(beside := log_prob_key(action_key)) is not None:
+                advice = f"Call set_keys(sample_log_prob={beside!r})."
             raise missing_key(key, self.batch, advice)
         if not isinstance(dist, CompositeDistribution):
             old = self._stored_score(dist, key)
