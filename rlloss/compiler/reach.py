@@ -294,4 +294,9 @@ def watches_for(roots: Iterable[Any], reads: Reads, tensors: Iterable[Tensor]) -
     walk.finish()
     for x in (*reads.survivors(), *tensors):
         walk.add("a tensor" if isinstance(x, torch.Tensor) else type(x).__name__, x)
-    return walk.finish()
+    walk.finish()
+    for kind in reads.classes | {kind for kind in map(type, walk.modules) if is_library(kind.__module__)}:
+        (live,) = gc.get_referents(vars(kind))  # The dictionary behind the read-only view.
+        methods = ["forward", *(name for name, x in live.items() if isinstance(x, FunctionType))]
+        walk.watches.dictionaries.append(Entries(f"{kind.__name__}.{{}}", live, methods))
+    return walk.watches

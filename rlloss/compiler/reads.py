@@ -13,6 +13,8 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 _LIBRARIES = {"torch", "tensordict", "torchrl", "rlloss", "numpy", "numba", "pyvers", "hoptorch", "typing_extensions"}
+# Where people replace a method.
+_PATCHED = ("torch.nn", "torch.distributions", "torchrl", "tensordict.nn")
 # With one of these, code may read an attribute that it does not spell out.
 _DYNAMIC = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "globals", "eval", "__getattribute__"}
 # What runs below these has no part in a result.
@@ -70,11 +72,13 @@ class Reads:
 
     Attributes:
         scopes: The code of each function of the user's that ran, with its globals.
+        classes: The classes of PyTorch's and TorchRL's networks and distributions of which a method ran.
         unrepeatable: A line of such a function that asked for the time, a file or a random number.
     """
 
     def __init__(self) -> None:
         self.scopes: dict[CodeType, dict[str, Any]] = {}
+        self.classes: set[type] = set()
         self.unrepeatable: str | None = None
         self._aside: FrameType | None = None
         self._library: set[CodeType] = set()
@@ -102,6 +106,9 @@ class Reads:
             return
         if is_library(module):
             self._library.add(code)
+            owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+            if isinstance(owner, type) and str(module).startswith(_PATCHED):
+                self.classes.add(owner)
             return
         self.scopes[code], values = frame.f_globals, frame.f_locals
         self._free[code].add(tuple(id(values.get(name)) for name in code.co_freevars))

@@ -51,7 +51,9 @@ def check_batch(probe: Probe) -> None:
     module = probe.module
     if probe.is_estimator:
         _require_untouched(probe, module.value_estimate, (), "value_estimate")
-    _require_untouched(probe, module, module.out_keys if probe.is_estimator else _priorities(probe), "The call")
+    # An accelerator cannot tell whether a successor is unknown, so an estimator always writes that mask there.
+    written = [*module.out_keys, "shifted_valid"] if probe.is_estimator else _priorities(probe)
+    _require_untouched(probe, module, written, "The call")
 
 
 def _priorities(probe: Probe) -> set[Any]:

@@ -1,5 +1,6 @@
 """``update.many`` checks a graph's guards once, and is still the same as its calls."""
 
+import itertools
 import types
 
 import pytest
@@ -78,3 +79,12 @@ def test_the_call_that_finds_a_loss_untraceable_counts():
     with pytest.raises(rlloss.TraceError):
         update(data(0))
     assert update.calls == update.optimizers[0].state[update.loss.net[0].weight]["step"] == 1
+
+
+def test_a_replaced_method_of_a_librarys_class_is_followed(monkeypatch):
+    def program(compile):
+        methods = itertools.cycle([torch.nn.Softsign.forward, torch.nn.Tanh.forward])
+        with monkeypatch.context() as patches:
+            yield from rounds(updater(Fit(), compile), lambda: patches.setattr(torch.nn.Tanh, "forward", next(methods)))
+
+    assert graph_calls(both(program)) == 10
