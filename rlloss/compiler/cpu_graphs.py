@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from rlloss._torch import version_of
 from rlloss.compiler.arena import address, pack
+from rlloss.compiler.libraries import Kernel
 from rlloss.compiler.nests import find
 
 # While a capture is made, it holds all its intermediate results at once, and several copies of its inputs.
@@ -117,6 +118,12 @@ class _Listener(TorchDispatchMode):
         return out
 
 
+def _bound(call: "partial[Any]") -> Callable[[], Any]:
+    if isinstance(call.func, Kernel):
+        return partial(call.func.entry, call.func.number, call.args)
+    return call() if isinstance(call, _Binding) else call
+
+
 class Capture:
     """:meth:`replay` reads the tensors that were captured, and leaves its results in ``outputs``."""
 
@@ -127,7 +134,10 @@ class Capture:
         self, calls: list["partial[Any]"], outputs: list[Tensor], changed: list[Tensor], memory: Tensor
     ) -> None:
         self.calls, self.outputs, self.changed, self.memory = calls, outputs, changed, memory
-        self._bound = [call() if isinstance(call, _Binding) else call for call in calls]
+        self._bound = [_bound(call) for call in calls]
+
+    def reads(self, x: Tensor) -> bool:
+        return address(x) in map(address, find(Tensor, [self.outputs, [(x.args, x.keywords) for x in self.calls]]))
 
     def replay(self) -> None:
         for call in self._bound:

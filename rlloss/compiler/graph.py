@@ -15,6 +15,7 @@ from rlloss.compiler.cpu_graphs import capture
 from rlloss.compiler.cuda_graphs import CudaGraph, move_to
 from rlloss.compiler.guards import Guards
 from rlloss.compiler.linking import first_difference, link
+from rlloss.compiler.nests import find
 from rlloss.compiler.reach import watches_for
 from rlloss.compiler.reads import Reads
 from rlloss.compiler.recorder import Recording, TraceError, record
@@ -76,6 +77,7 @@ class Graph:
         self._description = recording.describe()
         self.state = [value.source.detach() for value in recording.state]  # type: ignore[union-attr]
         self.captured: Any = None
+        self._is_read = [True] * len(tensors)
         if options.cudagraphs:
             move_to(recording, tensors[0].device)
         with torch.inference_mode(False), torch.no_grad(), _without_autocast():
@@ -113,7 +115,8 @@ class Graph:
         first = self._record(tensors, reads)
         check_repeatable(reads, draws)
         sources: list[Any] = [value.source for value in first.state if not value.is_literal]
-        self.guards = Guards(watches_for(roots, reads, sources), sources)
+        moments = [each.state for each in roots if isinstance(each, torch.optim.Optimizer)]
+        self.guards = Guards(watches_for(roots, reads, sources), sources, find(Tensor, moments))
         # Text in the batch is guarded if the code names it. Otherwise a recording must do without it.
         named = {key: x for key, x in self._form.others.items() if key[-1] in reads.users_names() or reads.is_dynamic()}
         self._form = self._form._replace(others=named)
@@ -137,7 +140,8 @@ class Graph:
                 with torch.random.fork_rng([inputs[0].device], device_type=inputs[0].device.type), alone():
                     self.function(*inputs, *(x.clone() for x in self.state))
             elif active_group() is None and (captured := capture(self.function, [*inputs, *self.state])) is not None:
-                self.captured, captured.inputs = captured, inputs
+                self._is_read = [captured.reads(x) for x in inputs]
+                self.captured, captured.inputs = captured, list(itertools.compress(inputs, self._is_read))
 
     def other_entry(self, others: dict[Any, Any]) -> str | None:
         """Which of the batch's entries that are no tensors is not as it was recorded, or ``None``."""
@@ -160,7 +164,8 @@ class Graph:
                 if self.captured is None:
                     outputs = self.function(*[x.contiguous() for x in tensors], *self.state)
                 else:
-                    foreach_copy_(self.captured.inputs, tensors)
+                    if self.captured.inputs:
+                        foreach_copy_(self.captured.inputs, list(itertools.compress(tensors, self._is_read)))
                     self.captured.replay()
                     outputs = self.captured.outputs
             results = iter([x.clone() if copied else x for x, copied in zip(outputs, self._copied)])  # noqa: B905

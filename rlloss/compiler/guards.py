@@ -55,11 +55,12 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 class Guards:
-    """What the ``watches`` hold now, and where the ``tensors`` are."""
+    """What the ``watches`` hold now, and where the ``tensors`` are. Those among ``moments`` never ask for a gradient."""
 
-    def __init__(self, watches: Watches, tensors: Sequence[Tensor] = ()) -> None:
+    def __init__(self, watches: Watches, tensors: Sequence[Tensor] = (), moments: Sequence[Tensor] = ()) -> None:
         self.watches, self._tensors = watches, list(tensors)
-        self._learners = [x for x in tensors if x.is_floating_point()]
+        fixed = set(moments)
+        self._learners = [x for x in tensors if x.is_floating_point() and x not in fixed]
         self._dictionaries = [each.live for each in watches.dictionaries]
         self._sequences = [x for _, x in watches.sequences]
         self._readers = [read for _, read in watches.values]

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from rlloss.compiler.cpu_graphs import bind_and_launch
 from rlloss.compiler.nests import find, replace
-from rlloss.compiler.recorder import Operation, Recording, Value, written_by
+from rlloss.compiler.recorder import Operation, Recording, Value
 from rlloss.plumbing.fused_steps import BINDERS as FUSED_STEPS
 
 #: Turns a graph, and the layouts of its inputs, into a function of those inputs.
@@ -92,7 +92,7 @@ def _called_directly(func: Any) -> Callable[..., None]:
 
     def fused_step(*args: Any) -> None:
         bind_and_launch(FUSED_STEPS[func], *replace(Tensor, Tensor.contiguous, args))
-        torch.autograd.graph.increment_version(written_by(func, args, {}))
+        torch.autograd.graph.increment_version(args[0])  # Autograd may hold the weights, and never their moments.
 
     return fused_step
 

@@ -39,7 +39,7 @@ def is_library(module: str | None) -> bool:
     """Whether a module's code is known to read only what it is given and the attributes of ``nn.Module`` objects."""
     top = (module or "").partition(".")[0]
     if top not in sys.stdlib_module_names:
-        return top in _LIBRARIES
+        return top in _LIBRARIES or top.startswith("namedtuple_")  # Where Python makes their constructors.
     # A user's file may share a name with one of Python's.
     return (getattr(sys.modules.get(top), "__file__", None) or _STDLIB).startswith(_STDLIB)
 
