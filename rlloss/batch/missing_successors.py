@@ -98,7 +98,7 @@ def _from_own_row(rows: Rows, keys: Any, key: Key, *, is_mask: bool) -> None:
 def leave_out_lost(rows: Rows, keys: Any, reads: Sequence[Key]) -> None:
     """Leave out the rows whose next observation is NaN after a time limit, or at the end of a marked slice."""
     stored = {key: x for key in reads if isinstance(x := rows.get(under_next(key)), Tensor)}
-    floats = [x.detach() for x in stored.values() if x.is_floating_point() and x.numel()]
+    floats = [x.detach() if x.requires_grad else x for x in stored.values() if x.is_floating_point() and x.numel()]
     if not floats or not rows.shape or all(can_read(x) and math.isfinite(x.sum()) for x in floats):
         return
     keys = _episode_keys(keys)

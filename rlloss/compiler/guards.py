@@ -55,7 +55,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 class Guards:
-    """What the ``watches`` hold now, and where the ``tensors`` are. Those among ``moments`` never ask for a gradient."""
+    """What the ``watches`` hold now, and where the ``tensors`` are. The ``moments`` among them never learn."""
 
     def __init__(self, watches: Watches, tensors: Sequence[Tensor] = (), moments: Sequence[Tensor] = ()) -> None:
         self.watches, self._tensors = watches, list(tensors)

@@ -18,11 +18,25 @@ def _own_share(x: Any) -> Tensor:
     return x.to_local() if is_distributed_tensor(x) else x
 
 
+def _joined(gradients: list[Tensor]) -> Tensor | None:
+    """All as one vector, if they are few and plain."""
+    count = 0
+    for x in gradients:
+        if type(x) is not Tensor or x.dtype is not torch.float32 or not x.is_cpu or x.is_sparse:
+            return None
+        count += x.numel()
+    return flatten_dense(gradients) if count < _FEW and not tracing() else None
+
+
+def size_of(gradients: list[Tensor]) -> Tensor:
+    """A number that is finite if their norm is."""
+    return norm_of(gradients) if (joined := _joined(gradients)) is None else joined.dot(joined)
+
+
 def norm_of(gradients: list[Tensor]) -> Tensor:
     """The joint Euclidean norm, in at least float32. That of sharded gradients is over all their shards."""
-    is_plain = all([type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu and not x.is_sparse for x in gradients])  # noqa: C419
-    if is_plain and not tracing() and sum(map(Tensor.numel, gradients)) < _FEW:
-        return torch.linalg.vector_norm(flatten_dense(gradients))
+    if (joined := _joined(gradients)) is not None:
+        return torch.linalg.vector_norm(joined)
     if shards := [x for x in gradients if is_distributed_tensor(x)]:
         norm: Any = torch.nn.utils.get_total_norm(map(widen, shards))
         gradients = [norm.full_tensor(), *(x for x in gradients if not is_distributed_tensor(x))]

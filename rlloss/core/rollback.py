@@ -32,7 +32,7 @@ def _is_users(module: str) -> bool:
     return module.partition(".")[0] not in ("torch", "torchrl", "tensordict", "rlloss")
 
 
-_stateful = Selection(lambda module: bool(own_buffers(module)) or _is_users(type(module).__module__))
+_stateful = Selection(lambda module: bool(own_buffers(module)) or _is_users(type(module).__module__), buffers=True)
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -55,7 +55,7 @@ class Statistics:
                 state = vars(module)
                 self._slots += [(state, name, x) for name, x in state.items() if type(x) in (Tensor, float, int)]
         tensors = [x for _, _, x in self._slots if isinstance(x, Tensor)]
-        self._before = dict(zip(tensors, _copies(tensors), strict=True))
+        self._before = dict(zip(tensors, _copies(tensors), strict=True)) if tensors else {}
         self._versions = {x: version_of(x) for x in tensors if not x.is_inference()}
 
     def tensors(self) -> list[Tensor]:

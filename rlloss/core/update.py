@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from rlloss.compiler.recorder import TraceError
 from rlloss.compiler.update import Outcome, TracedUpdate
 from rlloss.core.backward import Backward
-from rlloss.core.clipping import clip_, norm_of
+from rlloss.core.clipping import clip_, size_of
 from rlloss.core.fault_messages import NOT_FINITE, explain
 from rlloss.core.loss import Loss
 from rlloss.core.loss_scale import LossScale
@@ -174,12 +174,12 @@ class Update:
                     output = dict(self.loss(batch).items())
                 backward.add(objective := total(output))
         backward.finish()
-        gradients = [p.grad for p in parameters if p.grad is not None]
+        gradients = [x for p in parameters if (x := p.grad) is not None]
         if not gradients:
             raise ValueError(f"{type(self.loss).__name__} reaches none of the optimiser's parameters.")
         average_gradients(parameters)
         results = {name: x.detach() if x.requires_grad else x for name, x in output.items()}
-        sizes = [objective, *(() if limits else [norm_of(gradients)])]
+        sizes = [objective, *(() if limits else [size_of(gradients)])]
         for (name, group), limit in zip(groups.items(), limits, strict=False):
             if gradients := [p.grad for p in group if p.grad is not None]:
                 norm = clip_(gradients, limit)

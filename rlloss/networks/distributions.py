@@ -112,10 +112,12 @@ class TanhGaussian(_Diagonal):
 
     def _score(self, x: Tensor, noise: Tensor) -> Tensor:
         half = self._half_range
-        constant = 2 * math.log(2) + HALF_LOG_TWO_PI + (half.log() if isinstance(half, Tensor) else math.log(half))
         # -log(1 - tanh(x)^2) = 2 * softplus(2x) - 2x - 2 * log(2), which neither overflows nor cancels.
-        density = noise.square() * -0.5 - constant - self.scale.log()
-        return density.add(softplus(x, beta=2, threshold=40), alpha=4).sub(x, alpha=2).sum(-1)
+        surprise = torch.addcmul(self.scale.log(), noise, noise, value=0.5).add(x, alpha=2)
+        surprise, constant = surprise.sub(softplus(x, beta=2, threshold=40), alpha=4), 2 * math.log(2) + HALF_LOG_TWO_PI
+        if isinstance(half, Tensor):
+            surprise, half = surprise + half.log(), 1.0
+        return -surprise.shape[-1] * (constant + math.log(half)) - surprise.sum(-1)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         return self.squash(torch.addcmul(self.loc, self.scale, self._noise(sample_shape)))

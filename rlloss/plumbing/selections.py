@@ -15,10 +15,13 @@ def _versions(modules: list[Any]) -> list[int]:
 
 
 class Selection:
-    """Calling it gives the modules for which ``test`` holds. That is asked anew once a child or buffer is set."""
+    """Calling it gives the modules for which ``test`` holds. That is asked anew once a child is set.
 
-    def __init__(self, test: Callable[[nn.Module], bool]) -> None:
-        self._test = test
+    With ``buffers``, also once a buffer is.
+    """
+
+    def __init__(self, test: Callable[[nn.Module], bool], *, buffers: bool = False) -> None:
+        self._test, self._buffers = test, buffers
         self._known: WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], list[Any]]] = WeakKeyDictionary()
 
     def __call__(self, root: nn.Module) -> list[Any]:
@@ -28,7 +31,7 @@ class Selection:
             return [x() for x in known[2]]
         modules = walk(root)
         chosen = [x for x in modules if self._test(x)]
-        slots = [each for x in modules for each in (x._modules, x._buffers)]
+        slots = [x._modules for x in modules] + [x._buffers for x in modules if self._buffers]
         # A scripted module keeps no dictionaries, and a child that holds its parent would keep the entry alive.
         if all(isinstance(each, dict) for each in slots) and not any(_holds(x, root) for x in modules[1:]):
             self._known[root] = slots, _versions(slots), list(map(ref, chosen))

@@ -18,6 +18,7 @@ from rlloss.core.reduction import Reduction, Terms
 from rlloss.core.trust_region import Closure, Region
 from rlloss.functional.distributional import huber
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.shapes import as_dtype
 from rlloss.functional.statistics import explained_variance
 from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.keys import Key, Keys, missing_key, under_next
@@ -82,7 +83,8 @@ class QValueLoss(Loss):
     def terms(self, ctx: Context) -> Terms:
         name, target = self._target(ctx)
         q = self.values(ctx)
-        error = q - ctx.as_column(name, target, q.detach()[..., :1]).to(q.dtype)
+        is_column = target.shape == (*q.shape[:-1], 1)
+        error = q - as_dtype(target if is_column else ctx.as_column(name, target, q.detach()[..., :1]), q.dtype)
         loss = huber(error) if self.error == "huber" else error.square()
         return {"loss_qvalue": loss.sum(-1), "td_error": error, "target": target}
 

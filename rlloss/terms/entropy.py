@@ -8,6 +8,7 @@ from rlloss.batch.context import Context
 from rlloss.core.loss import Loss, Routes
 from rlloss.core.reduction import Reduction, Terms
 from rlloss.functional.gradients import stop_gradient
+from rlloss.functional.shapes import as_dtype
 from rlloss.networks.policies import check_stochastic
 from rlloss.networks.temperature import Temperature
 from rlloss.plumbing.keys import Keys
@@ -61,7 +62,7 @@ class TemperatureLoss(Loss):
         _, log_prob = ctx.sample(self.actor)
         if log_prob is None:
             raise TypeError("TemperatureLoss needs a stochastic actor, not a point mass.")
-        excess = stop_gradient(-(log_prob.detach() + self.target_entropy).to(log_prob.dtype))
+        excess = stop_gradient(as_dtype(-(log_prob.detach() + self.target_entropy), log_prob.dtype))
         return {"loss_alpha": self.temperature.log_alpha * excess, "alpha": self.temperature().detach()}
 
     def trains(self) -> Routes:
