@@ -27,7 +27,7 @@ class Kernel:
 
 def _start(kernels: list[Kernel]) -> Callable[[], Any]:
     """Begin to build a library whose one function takes a kernel's number and the tuple of its arguments."""
-    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     includes, bodies, cases = [], [], []
@@ -44,7 +44,9 @@ def _start(kernels: list[Kernel]) -> Callable[[], Any]:
         call_entry_function = "run(parse_arg<int64_t>(args, 0), PyTuple_GET_ITEM(args, 1)); Py_RETURN_NONE;"
 
     source = "".join([*dict.fromkeys(includes), *bodies])
-    return Library.load_pybinding_async(["int64_t", "uintptr_t"], source, submit_fn=AsyncCompile.submit)
+    # Without a pool, a submitted build would run at once, and wait for the lock that its caller holds.
+    submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    return Library.load_pybinding_async(["int64_t", "uintptr_t"], source, submit_fn=submit)
 
 
 def _build(kernels: list[Kernel]) -> None:
