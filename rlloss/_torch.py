@@ -45,6 +45,14 @@ def under_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def backward(objective: Tensor) -> None:
+    """``objective.backward()`` for a scalar, without the checks of arguments that it does not have."""
+    if type(objective) is not Tensor or tracing() or under_transform() or torch._C._is_torch_function_mode_enabled():
+        return objective.backward()
+    options = {"allow_unreachable": True, "accumulate_grad": True}
+    torch.autograd.graph._engine_run_backward((objective,), (objective.new_ones(()),), False, False, (), **options)
+
+
 def version_of(x: Tensor) -> int:
     """A count that rises with each in-place change of ``x``."""
     return x._version

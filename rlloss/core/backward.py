@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from rlloss._torch import backward
 from rlloss.compiler.gradients import leaves_of
 
 
@@ -37,7 +38,7 @@ class Backward:
             raise ValueError("An update needs one number to minimise, and the loss has reduction='none'.")
         if objective.requires_grad:
             self._prepare(objective)
-            (objective if self._scale is None else objective * self._scale).backward()
+            backward(objective if self._scale is None else objective * self._scale)
 
     def pass_on(self, sources: dict[Tensor, Tensor]) -> None:
         """Carry the gradient of each detached tensor into the graph of its source."""

@@ -68,7 +68,7 @@ Terms: TypeAlias = Mapping[str, Tensor | Masked]
 
 
 def is_objective(name: Any) -> bool:
-    return isinstance(name, str) and (name == "loss" or name.startswith("loss_"))
+    return isinstance(name, str) and name[:5] in ("loss", "loss_")
 
 
 def total(output: Mapping[str, Tensor]) -> Tensor:
