@@ -1,6 +1,7 @@
 """What the built-in terms and estimators are written with, beside ``Loss``, ``Estimator`` and ``Context``."""
 
 from rlloss.batch.episodes import EpisodeKeys
+from rlloss.batch.stored_actions import check_within_bounds
 from rlloss.core.action_values import (
     CriticKeys,
     action_probabilities,
@@ -26,8 +27,9 @@ from rlloss.networks.temperature import as_temperature
 from rlloss.plumbing.calls import check_keyed
 from rlloss.plumbing.coefficients import check_count
 from rlloss.plumbing.devices import device_of
-from rlloss.plumbing.keys import Key, Keys, under_next, unique
+from rlloss.plumbing.keys import Key, Keys, missing_key, under_next, unique
 from rlloss.plumbing.torchrl_internals import ensemble_logits
+from rlloss.terms.critics import check_is_scalar
 
 __all__ = [
     "CriticKeys",
@@ -45,9 +47,11 @@ __all__ = [
     "by_outcome",
     "check_count",
     "check_estimator_type",
+    "check_is_scalar",
     "check_keyed",
     "check_stochastic",
     "check_support",
+    "check_within_bounds",
     "chosen",
     "device_of",
     "ensemble_logits",
@@ -57,6 +61,7 @@ __all__ = [
     "legal_actions",
     "member_logits",
     "member_values",
+    "missing_key",
     "q_values",
     "stored_action_keys",
     "support_of",

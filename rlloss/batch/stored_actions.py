@@ -23,7 +23,7 @@ ROUNDING = 0.005
 
 
 def check_within_bounds(rows: Rows, bounds: Any, key: Key, action: Tensor) -> None:
-    """``bounds`` are the lowest and the highest action, or ``None``."""
+    """Refuse the rows whose ``action`` lies outside ``bounds``: the lowest and the highest one, or ``None``."""
     if bounds is None:
         return
     low, high = (on_device(x, action.device) if isinstance(x, Tensor) else x for x in bounds)

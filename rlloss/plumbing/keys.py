@@ -33,6 +33,7 @@ def unique(keys: Iterable[Key]) -> list[Key]:
 
 
 def missing_key(key: Key, td: TensorDictBase, advice: str = "") -> MissingKeyError:
+    """The error for a batch that lacks ``key``. It lists the keys that are there."""
     present = sorted(td.keys(True, True), key=str)
     advice = advice or "If it is there under another name, pass that name to set_keys."
     return MissingKeyError(f"The batch has no key {key!r}. Its keys are {present}. {advice}")

@@ -25,6 +25,7 @@ from rlloss.plumbing.keys import Key, Keys, missing_key, under_next
 
 
 def check_is_scalar(term: Any, target: Tensor) -> Tensor:
+    """``target``, unless the estimator of ``term`` gives a distribution over its support."""
     if (support := getattr(term.estimator, "support", None)) is not None and target.shape[-1] == len(support):
         raise TypeError(
             f"{type(term.estimator).__name__} gives a distribution, and {type(term).__name__} fits one number. Use "

@@ -86,7 +86,7 @@ class Notes(Callback):
 
 
 def config_of(folder, **settings):
-    config = tyro.cli(sac.Config, args=tiny_run("sac", folder)[2:])
+    config = tyro.cli(sac.Config, args=tiny_run("sac", folder)[2:], default=sac.Config(compile=False))
     vars(config).update(settings)
     return config
 
