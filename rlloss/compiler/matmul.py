@@ -13,6 +13,9 @@ from torch import Tensor
 
 from rlloss.compiler.cpu_graphs import launch
 
+#: The most multiply-adds of one matrix multiplication in bfloat16 that the kernel takes.
+MOST_WIDENED = 1 << 21
+
 
 def needs_own_products() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.get_num_threads() == 1
@@ -30,7 +33,7 @@ def _kernel() -> Future[Any]:
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     source = files(__package__).joinpath("matmul.cpp").read_text()
-    arguments = ["const float*"] * 3 + ["float*"] + ["int64_t"] * 15
+    arguments = ["const void*"] * 3 + ["void*"] + ["int64_t"] * 16
     pool = ThreadPoolExecutor(1)
     future = pool.submit(CppPythonBindingsCodeCache.load_pybinding, arguments, source)
     pool.shutdown(wait=False)
@@ -70,14 +73,24 @@ class Products:
     bmm, baddbmm = mm, addmm
 
 
+def _is_worth_widening(a: Tensor, b: Tensor, start: Tensor) -> bool:
+    """PyTorch's bfloat16 kernels are the faster ones, but take as long to start as a small multiplication does."""
+    spans = [x.shape[-2] * x.stride(-2) + x.shape[-1] * x.stride(-1) for x in (a, b, start)]
+    return max(a.shape[-2] * a.shape[-1] * b.shape[-1], *(8 * span for span in spans)) <= MOST_WIDENED
+
+
 def _plan(bias: Tensor | None, a: Tensor, b: Tensor, out: Tensor) -> tuple[int, ...]:
     """The kernel's sizes and strides, or nothing if it cannot take these tensors."""
     start = out if bias is None else bias.expand_as(out)
-    is_plain = all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in (a, b, start, out))
+    is_plain = all(x.is_cpu and x.dtype == out.dtype and x.numel() for x in (a, b, start, out))
+    is_plain = is_plain and (
+        out.dtype == torch.float32 or (out.dtype == torch.bfloat16 and _is_worth_widening(a, b, start))
+    )
     if not is_plain or (out.shape[-1] > 1 and (out.stride(-1), start.stride(-1)) != (1, 1)):
         return ()
     a, b, start, out = (x if x.ndim == 3 else x[None] for x in (a, b, start, out))
-    return bias is not None, *out.shape, a.shape[-1], *a.stride(), *b.stride(), *start.stride()[:2], *out.stride()[:2]
+    switches = out.dtype == torch.bfloat16, bias is not None
+    return *switches, *out.shape, a.shape[-1], *a.stride(), *b.stride(), *start.stride()[:2], *out.stride()[:2]
 
 
 @contextmanager
