@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -143,6 +144,36 @@ class Capture:
         for call in self._bound:
             call()
         torch.autograd.graph.increment_version(self.changed)
+
+    def replay_each(
+        self, stacks: list[Tensor], kept: list[Tensor], flag: Tensor, count: int
+    ) -> tuple[int, list[Tensor]]:
+        """Replay for each of the ``count`` rows of ``stacks``, until one sets the output ``flag``.
+
+        Returns how many did not, and the outputs ``kept`` as stacks, with a row for each replay.
+        """
+        results, is_set, passed = [x.new_empty(count, *x.shape) for x in kept], flag.numpy(), 0
+        fills = [(_array(x), _array(stack)) for x, stack in zip(self.inputs, stacks, strict=True)]
+        keeps = [(_array(x), _array(stack)) for x, stack in zip(kept, results, strict=True)]
+        try:
+            while passed < count:
+                for x, stack in fills:
+                    x[...] = stack[passed]
+                for call in self._bound:
+                    call()
+                for x, stack in keeps:
+                    stack[passed] = x
+                if is_set:
+                    break
+                passed += 1
+        finally:
+            torch.autograd.graph.increment_version(self.changed)
+        return passed, results
+
+
+def _array(x: Tensor) -> np.ndarray:
+    """NumPy copies a small row in a tenth of PyTorch's time."""
+    return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
 def _bytes_of(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """One recording of a function of a batch, with its guards, ready to run."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlloss._torch import foreach_copy_
 from rlloss.compiler import inductor
-from rlloss.compiler.cpu_graphs import capture
+from rlloss.compiler.cpu_graphs import Capture, capture
 from rlloss.compiler.cuda_graphs import CudaGraph, move_to
 from rlloss.compiler.guards import Guards
 from rlloss.compiler.linking import first_difference, link
@@ -168,9 +168,33 @@ class Graph:
                         foreach_copy_(self.captured.inputs, list(itertools.compress(tensors, self._is_read)))
                     self.captured.replay()
                     outputs = self.captured.outputs
-            results = iter([x.clone() if copied else x for x, copied in zip(outputs, self._copied)])  # noqa: B905
+            return self._grouped([x.clone() if copied else x for x, copied in zip(outputs, self._copied)])  # noqa: B905
         finally:
             torch._C._set_grad_enabled(was_enabled)
+
+    def gives(self, group: str) -> bool:
+        return any(group == each for each, _ in self._groups)
+
+    def can_run_each(self, count: int) -> bool:
+        return isinstance(self.captured, Capture) and not self.calls <= self._next_audit < self.calls + count
+
+    def run_each(self, stacks: list[Tensor], kept: Collection[str], flag: str) -> tuple[int, Groups]:
+        """Run on each row of ``stacks``, until the one result in the group ``flag`` is not 0.
+
+        Returns how many runs came before that. The groups ``kept`` have a row for each, and the others are the last's.
+        """
+        groups, outputs = [group for group, _ in self.recording.outputs], self.captured.outputs
+        is_kept, count = [group in kept for group in groups], len(stacks[0])
+        with torch.no_grad(), _without_autocast():
+            read, watched = list(itertools.compress(stacks, self._is_read)), list(itertools.compress(outputs, is_kept))
+            passed, rows = self.captured.replay_each(read, watched, outputs[groups.index(flag)], count)
+            marks = zip(outputs, is_kept, self._copied, strict=True)
+            results = [rows.pop(0) if stacked else x.clone() if copied else x for x, stacked, copied in marks]
+        self.calls += min(passed + 1, count)
+        return passed, self._grouped(results)
+
+    def _grouped(self, outputs: list[Tensor]) -> Groups:
+        results = iter(outputs)
         return {group: dict(zip(names, results)) for group, names in self._groups}  # noqa: B905
 
 

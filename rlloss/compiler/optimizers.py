@@ -118,6 +118,11 @@ class TracedSteps:
         is_real = all(p.is_floating_point() for group in optimizer.param_groups for p in group["params"])
         return type(optimizer) in STEP_RULES and is_real and steps_plainly(optimizer)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the settings last seen are plain numbers, which no graph can change."""
+        return bool(self._known[0])
+
     def _numbers(self, group: Mapping[str, Any]) -> list[Any]:
         settings = [group[name] for name in self.rule.numbers]
         return [x if isinstance(x, Tensor) else x or 0.0 for x in _flat(settings, tuple | list)]

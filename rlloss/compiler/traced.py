@@ -16,7 +16,7 @@ from rlloss.compiler.reach import Opaque, TooLarge
 from rlloss.compiler.recorder import TraceError
 from rlloss.compiler.rehearsal import Rehearsal
 from rlloss.plumbing.devices import accelerator_of
-from rlloss.plumbing.entries import dim_names
+from rlloss.plumbing.entries import dim_names, entries_of
 
 Function: TypeAlias = Callable[[TensorDictBase], Groups]
 
@@ -33,7 +33,7 @@ TOO_EARLY = "too early"
 def _leaves(
     td: TensorDictBase, path: tuple[str, ...], layout: list[Any], tensors: list[Tensor], others: dict[Any, Any]
 ) -> None:
-    for name, x in td._tensordict.items() if type(td) is TensorDict else td.items():
+    for name, x in entries_of(td).items():
         if isinstance(x, Tensor):
             layout.append(((*path, name), x.shape, x.dtype, x.device))
             tensors.append(x)
@@ -45,6 +45,10 @@ def _leaves(
 
 def _autocast() -> Any:
     return torch._C._is_any_autocast_enabled() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"))
+
+
+def _signature(entries: list[Any], shape: torch.Size, names: list[str | None], autocast: Any, context: Any) -> Any:
+    return *entries, shape, *names, autocast, torch.get_default_dtype(), context
 
 
 class _Layout:
@@ -133,7 +137,7 @@ class Traced(Opaque):
             # Collectors and buffers leave their marks on the CPU.
             tensors = [x.to(device, non_blocking=True) for x in tensors]
         autocast = _autocast()
-        signature = (*entries, *others, batch.shape, *dim_names(batch), autocast, torch.get_default_dtype(), context)
+        signature = _signature([*entries, *others], batch.shape, dim_names(batch), autocast, context)
         if (layout := self.layouts.get(signature)) is None:
             if len(self.layouts) >= MOST_LAYOUTS[self.options.insists]:
                 self._say("The batch's shape or keys keep changing", "Pad the batches to a few shapes.")
@@ -152,6 +156,23 @@ class Traced(Opaque):
             return self._eagerly(batch)
         form = Form([entry[0] for entry in entries], batch.shape, dim_names(batch) or None, others)
         return self._trace(layout, batch, form, tensors)
+
+    def graph_for_each(self, stack: TensorDictBase, context: Any) -> tuple[Graph, list[Tensor]] | None:
+        """The graph that can take all batches of ``stack`` in one loop, if there is one, and their tensors."""
+        entries: list[Any] = []
+        tensors: list[Tensor] = []
+        others: dict[Any, Any] = {}
+        if type(stack) is not TensorDict:
+            return None
+        _leaves(stack, (), entries, tensors, others)
+        entries, names = [(key, shape[1:], *kind) for key, shape, *kind in entries], dim_names(stack)[1:]
+        layout = self.layouts.get(
+            _signature(entries, stack.shape[1:], names if any(names) else [], _autocast(), context)
+        )
+        if others or layout is None or not layout.graphs or any(x.requires_grad for x in tensors):
+            return None
+        graph = layout.graphs[0]
+        return (graph, tensors) if graph.can_run_each(len(stack)) and graph.guards.change() is None else None
 
     def _trace(self, layout: _Layout, batch: TensorDictBase, form: Form, tensors: list[Tensor]) -> Groups:
         """One eager call, and then a recording for the later ones."""

@@ -43,6 +43,14 @@ class Outcome(NamedTuple):
         return self.code != 0 if self.skipped is None else (self.code != 0) | self.skipped
 
 
+class Round(NamedTuple):
+    """The results of several updates, as a row for each and a column for each name, and the refusal that ended them."""
+
+    names: tuple[str, ...]
+    table: Tensor
+    refused: Outcome | None
+
+
 class Stages(Protocol):
     """The eager half."""
 
@@ -177,6 +185,25 @@ class TracedUpdate(Opaque):
             if self._unassigned is not None:
                 _assign_gradients(self._unassigned)
             self._is_undisturbed, self._unassigned = False, None
+
+    def many(self, stack: TensorDictBase) -> Round | None:
+        """Update on each batch of ``stack`` without returning to Python, or do nothing if no graph allows that."""
+        raise_arrived()
+        context = self._refresh()
+        is_plain = self._inside and all(steps.is_fixed for steps in self._inside)
+        if not is_plain or (found := self.traced.graph_for_each(stack, context)) is None:
+            return None
+        graph, tensors = found
+        if graph.gives("foreign") or not graph.gives("stacked"):
+            return None
+        passed, groups = graph.run_each(tensors, ("stacked", "entries"), "code")
+        _assign_gradients(groups)
+        ((names, table),), ((notes, code),) = groups["stacked"].items(), groups["code"].items()
+        if passed < len(stack):
+            return Round(names, table[:passed], Outcome({}, code, notes.causes))
+        for key, x in groups.get("entries", {}).items() if not stack.is_locked else ():
+            put(stack, key, x)
+        return Round(names, table, None)
 
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
         raise_arrived()

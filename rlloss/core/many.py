@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
@@ -15,13 +15,17 @@ from rlloss.plumbing.faults import BatchError
 Batches: TypeAlias = TensorDictBase | Sequence[TensorDictBase]
 
 
-def list_batches(batches: Batches) -> list[TensorDictBase]:
+def is_stack(batches: Batches) -> TypeGuard[TensorDictBase]:
     if isinstance(batches, TensorDictBase) and batches.ndim < 2:
         raise ValueError(
             f"many takes batches as [updates, *batch], and these have the size {list(batches.shape)}. "
             "Reshape them, or call the update itself."
         )
-    each: list[Any] = unstack(batches) if isinstance(batches, TensorDictBase) else list(batches)
+    return isinstance(batches, TensorDictBase) and len(batches) > 0
+
+
+def list_batches(batches: Batches) -> list[TensorDictBase]:
+    each: list[Any] = unstack(batches) if is_stack(batches) else list(batches)
     if not each or not all(map(is_tensor_collection, each)):
         raise ValueError(f"many takes a TensorDict, or a list with at least one, not this {type(batches).__name__}.")
     return each
@@ -36,11 +40,15 @@ def update_on_each(
         try:
             outputs.append(update(batch))
         except BatchError as error:
-            error.add_note(f"That was at batch {position} of {len(each)}. The updates before it have been made.")
+            note_position(error, position, len(each))
             raise
     if isinstance(batches, TensorDictBase) and not batches.is_locked:
         _write_back(batches, each, given)
     return _means(outputs)
+
+
+def note_position(error: BatchError, position: int, count: int) -> None:
+    error.add_note(f"That was at batch {position} of {count}. The updates before it have been made.")
 
 
 def _write_back(batches: TensorDictBase, each: list[TensorDictBase], given: dict[object, Tensor]) -> None:
@@ -50,6 +58,13 @@ def _write_back(batches: TensorDictBase, each: list[TensorDictBase], given: dict
     for key, like in fresh.items():
         found = [batch.get(key, None) for batch in each]
         batches.set(key, torch.stack([torch.zeros_like(like) if x is None else x for x in found]))
+
+
+def column_means(names: Sequence[str], table: Tensor) -> dict[str, Tensor]:
+    """The same means, for results with a row for each call."""
+    if "skipped" in names or not table.is_floating_point():
+        return _means([dict(zip(names, row, strict=True)) for row in table])
+    return dict(zip(names, widen(table).mean(0).unbind(), strict=True))
 
 
 def _means(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlloss.compiler.recorder import TraceError
-from rlloss.compiler.update import Outcome, TracedUpdate
+from rlloss.compiler.update import Outcome, Round, TracedUpdate
 from rlloss.core.backward import Backward
 from rlloss.core.clipping import clip_, size_of
 from rlloss.core.fault_messages import NOT_FINITE, explain
 from rlloss.core.loss import Loss
 from rlloss.core.loss_scale import LossScale
-from rlloss.core.many import list_batches, update_on_each
+from rlloss.core.many import column_means, is_stack, list_batches, note_position, update_on_each
 from rlloss.core.micro_batches import MicroBatches
 from rlloss.core.misuse import check_options, check_served
 from rlloss.core.reduction import total
@@ -268,11 +268,23 @@ class Update:
         """One update for each of ``batches``, ``[K, *batch]`` or a list, as K calls would make.
 
         Returns the mean of each metric, over the calls that give it and are not skipped. ``td_error`` reaches
-        ``batches``. A traced update checks its guards once for all of them.
+        ``batches``. A traced update checks its guards once for all of them, and takes a stack faster than a list.
         """
+        if is_stack(batches) and self._traced is not None and not self.every and (made := self._traced.many(batches)):
+            return new_batch(self._finish(made, batches), torch.Size())
         each = list_batches(batches)
         with nullcontext() if self._traced is None else self._traced.undisturbed():
             return new_batch(update_on_each(self._call, each, batches), torch.Size())
+
+    def _finish(self, made: Round, batches: TensorDictBase) -> dict[str, Tensor]:
+        self.calls += (position := len(made.table))
+        if made.refused is not None:
+            try:
+                self._report(made.refused, list_batches(batches)[position])
+            except BatchError as error:
+                note_position(error, position, len(batches))
+                raise
+        return column_means(made.names, made.table)
 
     def _try_compiling(self) -> None:
         """Compile from now on, or say in one line why not."""

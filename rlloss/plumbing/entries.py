@@ -17,9 +17,20 @@ MASK = ("collector", "mask")
 MASK_KEYS: tuple[Key, ...] = (MASK, "shifted_valid")
 
 
-def new_batch(entries: dict[str, Any], shape: torch.Size, device: torch.device | None = None) -> TensorDict:
+def new_batch(
+    entries: dict[str, Any], shape: torch.Size, device: torch.device | None = None, names: Any = None
+) -> TensorDict:
     """A TensorDict of entries that are known to fit."""
-    return TensorDict._new_unsafe(entries, shape, device)
+    if torch.compiler.is_compiling():
+        return TensorDict._new_unsafe(entries, shape, device, names=names, nested=False)
+    td = object.__new__(TensorDict)
+    td.__dict__ = {"_device": device, "_tensordict": dict(entries), "_batch_size": shape, "_td_dim_names": names}
+    return td
+
+
+def entries_of(td: TensorDictBase) -> Mapping[str, Any]:
+    """The entries at the root, for reading."""
+    return td._tensordict if type(td) is TensorDict else dict(td.items())
 
 
 def dim_names(td: TensorDictBase) -> list[str | None]:
@@ -37,7 +48,7 @@ def map_leaves(
 
     ``shape`` is what ``fn`` makes of the first batch dimensions, if it changes them.
     """
-    entries = dict(td._tensordict) if type(td) is TensorDict else dict(td.items())
+    entries = dict(entries_of(td))
     for name, entry in list(entries.items()):
         if isinstance(entry, Tensor):
             if fn is not None:
@@ -45,7 +56,7 @@ def map_leaves(
         elif type(entry) is TensorDict or (is_tensor_collection(entry) and not is_non_tensor(entry)):
             entries[name] = map_leaves(fn, entry, (*path, name), shape)
     size = td.batch_size if shape is None else shape + td.batch_size[len(shape) :]
-    return TensorDict._new_unsafe(entries, size, td.device, names=td._maybe_names(), nested=False)
+    return new_batch(entries, size, td.device, td._maybe_names())
 
 
 def has_graph(td: TensorDict) -> bool:
@@ -115,6 +126,14 @@ def split_rows(td: TensorDictBase, size: int) -> list[TensorDict]:
     return [new_batch({name: x[i] for name, x in pieces.items()}, shape, td.device) for i, shape in enumerate(shapes)]
 
 
+def stack_rows(td: TensorDictBase, size: int) -> TensorDict:
+    """``td.unflatten(0, (-1, size))``, several times as fast."""
+    entries = {
+        name: x.unflatten(0, (-1, size)) if isinstance(x, Tensor) else stack_rows(x, size) for name, x in td.items()
+    }
+    return new_batch(entries, torch.Size([len(td) // size, size, *td.shape[1:]]), td.device)
+
+
 def unstack(td: TensorDictBase) -> list[TensorDict]:
     """``td.unbind(0)`` as plain, unlocked TensorDicts, several times as fast."""
     is_nested = lambda x: is_tensor_collection(x) and not is_non_tensor(x)  # noqa: E731
@@ -122,4 +141,4 @@ def unstack(td: TensorDictBase) -> list[TensorDict]:
     shape, names = td.shape[1:], dim_names(td)[1:]
     names = names if any(names) else None  # type: ignore[assignment]
     entries = [{name: x[i] for name, x in pieces.items()} for i in range(len(td))]
-    return [TensorDict._new_unsafe(each, shape, td.device, names=names, nested=False) for each in entries]
+    return [new_batch(each, shape, td.device, names) for each in entries]

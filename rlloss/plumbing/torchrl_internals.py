@@ -144,3 +144,8 @@ def is_plain_module(module: Any) -> bool:
 
 def is_plain_sequence(module: Any) -> bool:
     return not (module.partial_tolerant or module._select_before_return) and module.inplace in (None, True)
+
+
+def skip_moves(collector: Any) -> None:
+    """A collector moves each step to its storing device, even if it is there."""
+    collector.storing_device = None

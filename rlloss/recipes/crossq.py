@@ -18,9 +18,8 @@ from rlloss.training import (
     Spaces,
     Widths,
     default_entropy,
-    draw_batches,
+    draw_stacks,
     due_updates,
-    in_groups,
     make_buffer,
     mlp,
     training_bytes,
@@ -87,7 +86,7 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, actor, config.steps, random_frames=config.warmup_frames):
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             updates = due_updates(run, config)
-            for batches in in_groups(draw_batches(buffer, len(updates))):
+            for batches in draw_stacks(buffer, len(updates)):
                 update.many(batches)
             if updates and run.logging:
                 run.record(loss.diagnostics(batches[-1]))

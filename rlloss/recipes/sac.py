@@ -9,7 +9,7 @@ from torch import nn
 import rlloss
 from rlloss.modules import TanhGaussianActor
 from rlloss.recipes.parts.pixels import SMALL_PIXELS, Observing, PixelConfig
-from rlloss.training import Run, Spaces, default_entropy, due_updates, in_groups, mlp
+from rlloss.training import Run, Spaces, default_entropy, due_updates, mlp
 
 __all__ = ["Config", "train"]
 
@@ -70,7 +70,7 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, policy, config.steps, random_frames=config.warmup_frames):
             observing.store(buffer, rollout)
             updates = due_updates(run, config)
-            for batches in in_groups(observing.batches(buffer, len(updates))):
+            for batches in observing.batches(buffer, len(updates)):
                 update.many(batches)
             if updates and run.logging:
                 run.record(loss.diagnostics(batches[-1]))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import rlloss
 from rlloss.modules import DeterministicActor
 from rlloss.recipes.parts.pixels import SMALL_PIXELS, Observing, PixelConfig
-from rlloss.training import Ceiling, Run, Spaces, due_updates, in_groups, mlp
+from rlloss.training import Ceiling, Run, Spaces, due_updates, mlp
 
 __all__ = ["Config", "train"]
 
@@ -76,7 +76,7 @@ def train(config: Config) -> dict[str, Any]:
         for rollout in run.collect(env, explorer, config.steps, random_frames=config.warmup_frames):
             observing.store(buffer, rollout)
             updates = due_updates(run, config)
-            for batches in in_groups(observing.batches(buffer, len(updates))):
+            for batches in observing.batches(buffer, len(updates)):
                 update.many(batches)
             if updates and run.logging:
                 run.record(loss.diagnostics(batches[-1]))

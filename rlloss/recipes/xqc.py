@@ -19,9 +19,8 @@ from rlloss.training import (
     Spaces,
     Width,
     Widths,
-    draw_batches,
+    draw_stacks,
     due_updates,
-    in_groups,
     make_buffer,
     scale_rewards,
 )
@@ -125,7 +124,7 @@ def train(config: Config) -> dict[str, Any]:
             buffer.extend(rollout.select(*TRANSITION).reshape(-1))
             scale_rewards(rollout, returns, config.gamma)  # For its statistics: the buffer keeps the raw rewards.
             updates, scale = due_updates(run, config), returns.std.clamp_min(1e-2).float()
-            for batches in in_groups(draw_batches(buffer, len(updates))):
+            for batches in draw_stacks(buffer, len(updates)):
                 update.many([batch.set(("next", "reward"), batch["next", "reward"] / scale) for batch in batches])
             if updates and run.logging:
                 run.record({**loss.diagnostics(batches[-1]), "reward_scale": scale})

@@ -6,10 +6,12 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector
 
+from rlloss.plumbing.torchrl_internals import skip_moves
+
 
 def make_collector(env: Any, policy: Any, size: int, *, random_frames: int, device: torch.device) -> Collector:
     on_cpu = device.type == "cpu" and env.device == device
-    return Collector(
+    collector = Collector(
         env,
         policy,
         frames_per_batch=size,
@@ -20,7 +22,12 @@ def make_collector(env: Any, policy: Any, size: int, *, random_frames: int, devi
         use_buffers=False,
         **dict.fromkeys(["policy_device", "env_device"], "cpu" if on_cpu else None),  # Or each step is copied.
         track_traj_ids=False,
+        no_cuda_sync=on_cpu,
+        return_same_td=on_cpu,  # Without buffers each batch is new, and needs no copy.
     )
+    if on_cpu:
+        skip_moves(collector)
+    return collector
 
 
 class EpisodeNumbers:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 from tensordict import TensorDictBase
@@ -12,7 +13,7 @@ from torchrl.data import TensorDictReplayBuffer
 from torchrl.modules import ValueOperator
 
 from rlloss.modules import EnsembleMLP
-from rlloss.plumbing.entries import split_rows
+from rlloss.plumbing.entries import stack_rows, unstack
 from rlloss.training.config import WarmupConfig
 from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.limits import Capacity, Copies, Count, Rows, Share, Widths, training_bytes
@@ -75,14 +76,19 @@ def due_updates(run: Run, config: Any) -> range:
     return updates_earned(frames, config.envs * config.steps, config.updates_per_frame)
 
 
-def draw_batches(buffer: Any, count: int) -> Iterator[TensorDictBase]:
-    """``count`` batches from a uniform buffer, drawn many at once, since a call costs more than its rows."""
+def draw_stacks(buffer: Any, count: int) -> Iterator[TensorDictBase]:
+    """``count`` batches from a uniform buffer, as stacks for ``update.many``. A call costs more than its rows."""
     size = buffer.batch_size
     for drawn in range(0, count, DRAWN_AT_ONCE):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Got conflicting batch_sizes")
             rows = buffer.sample(size * min(DRAWN_AT_ONCE, count - drawn))
-        yield from split_rows(rows.exclude("index"), size)
+        yield stack_rows(rows.exclude("index"), size)
+
+
+def draw_batches(buffer: Any, count: int) -> Iterator[TensorDictBase]:
+    """The same batches, one by one."""
+    return chain.from_iterable(map(unstack, draw_stacks(buffer, count)))
 
 
 def default_entropy(spaces: Spaces) -> float:

@@ -1,12 +1,12 @@
 """A run's updates: the callbacks and metrics around them, and when compiling them pays."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict, TensorDictBase
 
 from rlloss.core.loss import Loss
-from rlloss.core.many import Batches, list_batches, update_on_each
+from rlloss.core.many import Batches, is_stack, list_batches, update_on_each
 from rlloss.core.update import Update
 
 if TYPE_CHECKING:
@@ -37,15 +37,14 @@ class ObservedStep:
     def __init__(self, run: "Run", loss: Loss, step: Callable[[TensorDictBase], TensorDictBase], prefix: str) -> None:
         self._run, self._loss, self._step, self._prefix = run, loss, step, prefix
 
-    def _before(self, batches: Sequence[TensorDictBase]) -> None:
-        for batch in batches:
-            self._run._actions.check_data(batch, resumes=self._run._resumes)
+    def _before(self, batch: TensorDictBase, calls: int = 1) -> None:
+        self._run._actions.check_data(batch, resumes=self._run._resumes)
 
     def _record(self, out: Any, calls: int) -> None:
         self._run._metrics.record({self._prefix + name: x for name, x in out.items()} if self._prefix else out, calls)
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        self._before([batch])
+        self._before(batch)
         for callback in self._run.callbacks:
             callback.before_update(self._run, self._loss, batch)
         out = self._step(batch)
@@ -77,19 +76,19 @@ class RunUpdate(ObservedStep):
         rate = (self._calls - turns[1][1]) / (frames - turns[1][0])
         return rate * (self._run._total - frames) >= UPDATES_WORTH_COMPILING
 
-    def _before(self, batches: Sequence[TensorDictBase]) -> None:
-        super()._before(batches)
+    def _before(self, batch: TensorDictBase, calls: int = 1) -> None:
+        super()._before(batch)
         if self._decides and self._pays():
             self._decides = False
             self._update._try_compiling()
-        self._calls += len(batches)
+        self._calls += calls
 
     def many(self, batches: Batches) -> TensorDictBase:
         """As :meth:`rlloss.Update.many`. With callbacks, which run between the calls, it is no faster than those."""
-        each = list_batches(batches)
         if self._run.callbacks:
-            return TensorDict(update_on_each(lambda batch: dict(self(batch).items()), each, batches))
-        self._before(each)
-        out = self._update.many(batches if isinstance(batches, TensorDictBase) else each)
+            return TensorDict(update_on_each(lambda batch: dict(self(batch).items()), list_batches(batches), batches))
+        each: Any = batches if is_stack(batches) else list_batches(batches)
+        self._before(each if is_stack(each) else each[0], len(each))
+        out = self._update.many(each)
         self._record(out, len(each))
         return out

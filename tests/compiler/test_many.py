@@ -1,13 +1,16 @@
 """``update.many`` checks a graph's guards once, and is still the same as its calls."""
 
+import copy
 import itertools
 import types
 
 import pytest
 import torch
 from torch import optim
+from torch.testing import assert_close
 
 import rlloss
+from rlloss.compiler.graph import Graph
 from rlloss.compiler.guards import Guards
 from tests.compiler.test_guards import Fit, both, data, graph_calls, updater
 
@@ -88,3 +91,54 @@ def test_a_replaced_method_of_a_librarys_class_is_followed(monkeypatch):
             yield from rounds(updater(Fit(), compile), lambda: patches.setattr(torch.nn.Tanh, "forward", next(methods)))
 
     assert graph_calls(both(program)) == 10
+
+
+class Ranked(Fit):
+    """Draws, and writes a priority."""
+
+    def terms(self, ctx):
+        error = self.net(ctx["observation"]) - torch.randn(8, 1) - self.target(ctx["observation"])
+        return {"loss_fit": self.weight() * error.square(), "td_error": error.detach().abs()}
+
+
+def stack(start, spoilt=None):
+    return torch.stack([data(step) * (torch.nan if step == spoilt else 1) for step in range(start, start + 5)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nonfinite", ["raise", "skip"])
+def test_a_compiled_loop_over_a_stack_is_the_same_as_its_eager_calls(nonfinite, monkeypatch):
+    loops, run_each, outcomes = [], Graph.run_each, []
+    monkeypatch.setattr(Graph, "run_each", lambda *args: loops.append(1) or run_each(*args))
+    for compile in (False, True):
+        torch.manual_seed(0)
+        settings, seen = types.SimpleNamespace(beta=1.0), []
+        update = updater(Ranked(lambda settings=settings: settings.beta), compile)
+        update.nonfinite = nonfinite
+        for start in range(0, 45, 5):
+            settings.beta = 1.0 if start < 30 else 2.0
+            update.optimizers[0].param_groups[0]["lr"] *= 0.9
+            try:
+                means = dict(update.many(batches := stack(start, spoilt=17)))
+                seen.append([means, batches["td_error"], [p.grad.clone() for p in update.loss.net.parameters()]])
+            except rlloss.BatchError as error:
+                assert (nonfinite, start) == ("raise", 15) and "batch 2 of 5" in error.__notes__[0]
+            seen.append([update.calls, copy.deepcopy(update.loss.state_dict())])
+        outcomes.append(seen)
+    assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-5)
+    assert update.calls == (42 if nonfinite == "raise" else 45)
+    assert len(loops) == 5  # Two of the nine rounds trace, and two have an audit.
+
+
+@pytest.mark.slow
+def test_a_learning_rate_that_a_compiled_graph_lowers_is_followed_within_a_stack():
+    weights = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        loss, rate = Fit(), torch.tensor(0.1)
+        optimizer = optim.SGD(loss.net.parameters(), rate)
+        update = rlloss.Update(loss, optimizer, compile=compile, after_step=[lambda rate=rate: rate.mul_(0.9)])
+        for start in range(0, 20, 5):
+            update.many(stack(start))
+        weights.append(loss.state_dict())
+    assert_close(*weights, rtol=1e-4, atol=1e-5)

@@ -22,7 +22,8 @@ from rlloss.training import (
     RunError,
     Spaces,
     Width,
-    draw_batches,
+    draw_stacks,
+    in_groups,
     make_buffer,
     make_critics,
     scale_rewards,
@@ -159,7 +160,8 @@ class Observing:
             buffer.extend(rollout.select(*PICTURES))
             scale_rewards(rollout.copy(), self._returns, self.config.gamma)  # Only for its statistics.
 
-    def batches(self, buffer: Any, count: int) -> Iterator[TensorDictBase]:
+    def batches(self, buffer: Any, count: int) -> Iterator[Any]:
+        """``count`` batches, several at a time, as ``update.many`` takes them."""
         if self.encoder is None:
-            return draw_batches(buffer, count)
-        return (buffer.sample().exclude("index", "is_init") for _ in range(count))
+            return draw_stacks(buffer, count)
+        return in_groups(buffer.sample().exclude("index", "is_init") for _ in range(count))

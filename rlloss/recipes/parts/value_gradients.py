@@ -17,9 +17,8 @@ from rlloss.training.envs.gym_batch import Spaces
 from rlloss.training.functions import FunctionSetting, load_function, pendulum_reward
 from rlloss.training.limits import Capacity, Ceiling, Copies, Count, Rows, Share, Widths, training_bytes
 from rlloss.training.networks import mlp
-from rlloss.training.off_policy import TRANSITION, draw_batches, due_updates, make_buffer
+from rlloss.training.off_policy import TRANSITION, draw_stacks, due_updates, make_buffer
 from rlloss.training.run import Run
-from rlloss.training.updating import in_groups
 
 __all__ = [
     "OneStepConfig",
@@ -174,7 +173,7 @@ def train_one_step(run: Run, config: OneStepConfig, env: Any, **softness: Any) -
         if is_warming_up(run, config):
             model.standardize(buffer[:])
         updates = due_updates(run, config)
-        for batches in in_groups(draw_batches(buffer, len(updates))):
+        for batches in draw_stacks(buffer, len(updates)):
             update.many(batches)
         if updates and config.kl_coeff:
             loss["kl"].adapt(buffer.sample())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from rlloss.plumbing.entries import fetch, new_batch, put
+from rlloss.plumbing.entries import entries_of, fetch, new_batch, put
 from rlloss.training.config import RunError
 from rlloss.training.envs.factory import EnvSettings
 from rlloss.training.envs.spaces import Pixels
@@ -63,7 +63,7 @@ class GymBatch(EnvBase):
         self.observation_spec = Composite(
             {spaces.observation_key: observation, "is_init": flag, **vector, **masks}, shape=[count]
         )
-        self._vector, self._scale = np.zeros((count, spaces.vector_size), np.float32), np.array(spaces.scale)
+        self._vector, self._scale = np.zeros((count, spaces.vector_size), np.float32), tuple(np.array(spaces.scale))
         self._mask, self._steps = np.ones((count, spaces.choices), bool), np.zeros(count, int)
         self.action_spec = spaces.action_spec.expand(count, *spaces.action_spec.shape)
         self.reward_spec = Unbounded((count, 1))
@@ -74,6 +74,7 @@ class GymBatch(EnvBase):
         self.paused = np.zeros(count, bool)
         self._observation = np.zeros(observation.shape, np.uint8 if spaces.pixels else np.float32)
         self._earned, self.ended = np.zeros(count), np.zeros(count, bool)
+        self._never = np.zeros(count, bool)
         self._no_flags = torch.zeros((4, count, 1), dtype=torch.bool, device=device).unbind()
         self._action_space: Any = self.copies[0].action_space
         #: Whether any episode has begun.
@@ -87,11 +88,9 @@ class GymBatch(EnvBase):
     def _tensor(self, x: np.ndarray) -> Tensor:
         return torch.from_numpy(x) if self._on_cpu else torch.from_numpy(x).to(self.device)
 
-    def _state(self, is_init: np.ndarray | None, terminated: np.ndarray, truncated: np.ndarray) -> TensorDict:
-        """``None`` stands for a step in which nothing starts or ends."""
-        flags = self._no_flags
-        if is_init is not None:
-            flags = self._tensor(np.stack([terminated | truncated, terminated, truncated, is_init])[..., None]).unbind()
+    def _state(self, marks: np.ndarray | None) -> TensorDict:
+        """``marks`` has a row for each of the flags and for ``is_init``, unless nothing starts or ends."""
+        flags = self._no_flags if marks is None else self._tensor(marks[..., None]).unbind()
         entries = dict(zip(self._state_keys, (*flags, self._tensor(self._observation.copy())), strict=True))
         if self.spaces.vector_size:
             entries["observation"] = self._tensor(self._vector.copy())
@@ -135,8 +134,9 @@ class GymBatch(EnvBase):
             self._observe(i, observation, info)
             self._seeds[i], self._earned[i], self._steps[i] = None, 0.0, 0
         self._check(np.zeros(self._count), ~chosen)
-        never = np.zeros_like(chosen)
-        return self._state(chosen, never, never)
+        marks = np.zeros((4, self._count), bool)
+        marks[3] = chosen
+        return self._state(marks)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
         self.has_started = True
@@ -154,7 +154,8 @@ class GymBatch(EnvBase):
         if not (math.isfinite(_total(actions, None)) or np.isfinite(actions).all()):
             raise RunError("The policy gave a non-finite action.")
         if self.spaces.units:
-            actions = self._scale[0] + self._scale[1] * actions.reshape(self._count, -1)
+            middle, half_range = self._scale
+            actions = middle + half_range * actions.reshape(self._count, -1)
         actions = np.minimum(np.maximum(actions.reshape(-1, *space.shape), space.low), space.high)
         return (actions if space.dtype.kind == "f" else actions.round()).astype(space.dtype, copy=False)
 
@@ -167,17 +168,21 @@ class GymBatch(EnvBase):
         return tensordict
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        reward = np.zeros(self._count)
-        is_init, terminated, truncated = np.zeros((3, self._count), bool)
+        reward, ends = np.zeros(self._count), {}
         for i, result in self._results(self._stepper.step, self._actions(tensordict), self.paused):
-            observation, reward[i : i + 1], terminated[i : i + 1], truncated[i : i + 1], info = result
+            observation, reward[i : i + 1], terminated, truncated, info = result
             self._observe(i, observation, info)
-        self._steps[:] += 1
-        self._check(reward, terminated)
-        self._earned[:] += reward
-        if ends := np.count_nonzero(np.logical_or(terminated, truncated, out=self.ended)):
-            self.returns.extend(self._earned[self.ended].tolist())
-        following = self._state(is_init if ends else None, terminated, truncated)
+            if terminated or truncated:
+                ends[i] = bool(terminated), bool(truncated)
+        flags = np.zeros((4, self._count), bool) if ends else None
+        self.ended.fill(False)
+        for i, (terminated, truncated) in ends.items():
+            flags[:3, i], self.ended[i] = (True, terminated, truncated), True  # type: ignore[index]
+        np.add(self._steps, 1, out=self._steps)
+        self._check(reward, self._never if flags is None else flags[1])
+        np.add(self._earned, reward, out=self._earned)
+        self.returns.extend(self._earned[i].item() for i in ends)
+        following = self._state(flags)
         reward = np.sign(reward) if self._clip_rewards else reward
         put(following, "reward", self._tensor(reward.astype(np.float32)[:, None]))
         return following
@@ -186,10 +191,11 @@ class GymBatch(EnvBase):
         """What the base class does, without its checks of specs and keys at every step."""
         following = self._step(tensordict)
         # A recurrent policy leaves its new state under "next".
-        carried = dict(written.items()) if (written := fetch(tensordict, "next")) is not None else {}
-        carried = {key: value for key, value in carried.items() if fetch(following, key) is None}
+        carried = {}
+        if (written := fetch(tensordict, "next")) is not None:
+            carried = {key: value for key, value in written.items() if fetch(following, key) is None}
         state = self._restart(self.ended) if np.count_nonzero(self.ended) else following
-        entries = {**dict(tensordict.items()), **carried, **dict(state.items())}
+        entries = {**entries_of(tensordict), **carried, **entries_of(state)}
         for key in ("action", "action_index", "next", "reward"):
             entries.pop(key, None)
         if "collector" in entries:
