@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ foreach_sub, foreach_sub_, foreach_mul = torch._foreach_sub, torch._foreach_sub_
 foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm, foreach_sqrt = torch._foreach_norm, torch._foreach_sqrt
+fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
+is_profiled = torch._C._autograd._profiler_enabled
 BatchNorm = nn.modules.batchnorm._BatchNorm
 flatten_dense = torch._C._nn.flatten_dense_tensors
 
@@ -127,11 +130,19 @@ def loop_step() -> Any:
     return nullcontext() if torch.compiler.is_compiling() or tracer.recorder is None else tracer.recorder.step()
 
 
+@lru_cache(64)
+def _is_torchs(function: Any) -> bool:
+    """Whether a function, and each that it wraps, was written in torch."""
+    is_its = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return is_its and (not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__))
+
+
 def steps_plainly(optimizer: Any) -> bool:
-    """Whether ``optimizer.step`` does nothing but run its class's, apart from a scheduler's note that it ran."""
+    """Whether ``optimizer.step`` does nothing but run its class's own, apart from a scheduler's note that it ran."""
     own = optimizer.__dict__.get("step")
     return not (
-        optimizer._optimizer_step_pre_hooks
+        (type(optimizer).__module__.startswith("torch.") and not _is_torchs(type(optimizer).step))
+        or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or torch_optimizer._global_optimizer_pre_hooks
         or torch_optimizer._global_optimizer_post_hooks

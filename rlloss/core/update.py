@@ -28,6 +28,7 @@ from rlloss.plumbing.coefficients import check_range
 from rlloss.plumbing.entries import new_batch, scratch
 from rlloss.plumbing.faults import BatchError, Flag, report
 from rlloss.plumbing.names import suggesting
+from rlloss.plumbing.optimizer_steps import step
 
 _DEFAULTS = {"micro_batches": 1, "autocast": None, "nonfinite": "raise", "calls": 0}
 
@@ -206,7 +207,7 @@ class Update:
             if outcome.skipped is not None and outcome.skipped.item():
                 return False
             for optimizer in self.optimizers:
-                optimizer.step()
+                step(optimizer)
             self._after_steps(tau)
             return True
         self._report(outcome, batch)

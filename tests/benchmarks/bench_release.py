@@ -1,4 +1,4 @@
-"""This checkout beside the last release, each in a process of its own, timed in turn.
+"""This checkout beside the last release, each in a process of its own, timed in turn on one core.
 
 RLLOSS_ROWS picks rows by a part of their name.
 """
@@ -48,6 +48,7 @@ def serve(row):
     call = ROWS[row]()
     for _ in range(10):
         call()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # Cores of a virtual machine differ in speed.
     while sys.stdin.readline():
         calls, start = 0, time.perf_counter()
         while (seconds := time.perf_counter() - start) < 0.1:
