@@ -22,7 +22,7 @@ OLDEST := tests/batch tests/contract tests/core tests/plumbing tests/test_torch.
 	touch $@ .venv/demo.stamp
 
 demo: .venv/demo.stamp
-	$(BIN)/rlloss train sac --env Pendulum-v1 --frames 10000 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/rlloss train sac --env Pendulum-v1 --preset pendulum --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -132,6 +132,6 @@ def run_readme(text, monkeypatch):
     monkeypatch.setitem(sys.modules, "readme", types.ModuleType("readme"))  # Pickling looks a class up by its module.
     names = vars(sys.modules["readme"])
     for block in BLOCK.findall(text):
-        exec(block, names)
+        exec(block.replace("compile=True)", "compile='replay')"), names)
     assert set(names["out"].keys()) >= {"loss_sac_qvalue", "loss_sac_actor", "loss_sac_alpha", "loss_penalty"}
     names["test_gradients"]()

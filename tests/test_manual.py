@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [p for p in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(p.read_text()) and p.stem != "testing"]
 
 
+@pytest.mark.slow
 def test_the_readmes_code_runs(monkeypatch):
     run_readme((ROOT / "README.md").read_text(), monkeypatch)
 

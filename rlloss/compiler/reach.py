@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import _GeneratorContextManager
 from contextvars import ContextVar
 from functools import cache, partial
 from types import FunctionType, GetSetDescriptorType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
@@ -151,6 +152,8 @@ class _Walk:
             self.value(f"The level of {label}", partial(getattr, x, "level"))
         elif isinstance(x, ContextVar):
             self.value(label, partial(x.get, None))
+        elif isinstance(x, _GeneratorContextManager) and hasattr(x, "func"):  # A decorator: each call starts anew.
+            self.add(label, (x.func, x.args, x.kwds))
         elif isinstance(x, Iterator | np.random.Generator | np.random.RandomState | random.Random):
             if not isinstance(x, io.IOBase):
                 raise TraceError(

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -38,6 +39,21 @@ def _checkpointing(modules: list[nn.Module]) -> Iterator[None]:
             del layer.forward
             if patch is not None:
                 layer.forward = patch
+
+
+@contextmanager
+def _unpacked() -> Iterator[None]:
+    """Hugging Face's models wait for the device to see whether a row holds several sequences, and ours never do."""
+    masks, thread = sys.modules.get("transformers.masking_utils"), threading.get_ident()
+    scope, name = {} if masks is None else vars(masks), "find_packed_sequence_indices"
+    if (usual := scope.get(name)) is None:
+        yield
+        return
+    scope[name] = lambda *args: None if threading.get_ident() == thread else usual(*args)
+    try:
+        yield
+    finally:
+        scope[name] = usual
 
 
 def _positions(model: Any) -> int | None:
@@ -97,11 +113,11 @@ class SequenceModel(Renamable, nn.Module):
         modules = walk(self.model)
         if any(module.training for module in modules):
             self.model.eval()  # For good: checkpointing repeats the pass later, and must get the same numbers.
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            with _checkpointing(modules):
-                output = self.model(ids, **self._options, **options)
-        else:
+        if torch.compiler.is_compiling():
             output = self.model(ids, **self._options, **options)
+        else:
+            with _unpacked(), _checkpointing(modules if torch.is_grad_enabled() else []):
+                output = self.model(ids, **self._options, **options)
         for module in () if torch.is_grad_enabled() else sharded_modules(self.model):
             module.reshard()  # The root waits for a backward pass, and until then hides the optimiser's parameters.
         return output.logits if hasattr(output, "logits") else output

@@ -37,8 +37,8 @@ def step(optimizer: Optimizer) -> None:
     if any(arguments is None for _, arguments in calls):
         return optimizer.step()
     with torch.no_grad():
-        for group, (*tensors, counts) in (call for call in calls if call[1]):
+        for group, (weights, gradients, means, squares, counts) in (call for call in calls if call[1]):
             (beta1, beta2), kernel = group["betas"], fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_
             settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
             foreach_add_(counts, 1)
-            kernel(*tensors, [], counts, amsgrad=False, beta1=beta1, beta2=beta2, **settings)
+            kernel(weights, gradients, means, squares, [], counts, amsgrad=False, beta1=beta1, beta2=beta2, **settings)

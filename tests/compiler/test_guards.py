@@ -634,3 +634,20 @@ def test_inductor_tunes_no_kernel_on_made_up_inputs(monkeypatch):
             torch.fx.symbolic_trace(lambda x: [torch.ops.aten.sin.default(x)]), [((3,), (1,), torch.float32, "cpu")]
         )
     assert seen == [False]
+
+
+def test_a_context_manager_that_decorates_a_function_is_no_iterator():
+    def program(compile):
+        settings = types.SimpleNamespace(beta=1.0)
+
+        @contextlib.contextmanager
+        def section():
+            yield
+
+        update = updater(Fit(section()(lambda: settings.beta)), compile)
+        for step in range(6):
+            settings.beta = 1.0 + step // 3
+            update(data(step))
+            yield update
+
+    assert graph_calls(both(program)) == 4

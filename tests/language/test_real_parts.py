@@ -10,7 +10,9 @@ from torch.testing import assert_close
 
 import rlloss
 from rlloss import language
+from rlloss.testing import check_loss
 from tests.language.support import (
+    LAYOUTS,
     aggregated,
     alone,
     hugging_face,
@@ -190,3 +192,20 @@ def test_only_a_table_of_positions_limits_the_length(name):
     assert_close(policy.log_probs(fits)[0, 4:], expected[:, 0], **CLOSE)
     with pytest.raises(ValueError, match="longer than the model's 6 positions"):
         policy.log_probs(longer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_real_architecture_reads_no_value_and_its_traced_update_is_the_eager_one(name):
+    first, weights = hugging_face(name), []
+    batches = [rollout(language.TokenPolicy(first), layouts) for layouts in (LAYOUTS, LAYOUTS[::-1], LAYOUTS)]
+    for compile in (False, "replay"):
+        policy = language.TokenPolicy(copy.deepcopy(first))
+        loss = language.GRPOLoss(policy, policy.reference(), beta=0.1)
+        check_loss(loss, batches[0], only=["device"])
+        update = rlloss.Update(loss, torch.optim.SGD(loss.trained_parameters(), 0.1), compile=compile)
+        for batch in batches:
+            update(batch)
+        weights.append(policy.state_dict())
+    assert_close(*weights, **CLOSE)
+    assert [graph.calls for graph in update._traced.traced.graphs] == [2]
