@@ -146,29 +146,25 @@ class Capture:
         torch.autograd.graph.increment_version(self.changed)
 
     def replay_each(
-        self, stacks: list[Tensor], kept: list[Tensor], flag: Tensor, count: int
-    ) -> tuple[int, list[Tensor]]:
-        """Replay for each of the ``count`` rows of ``stacks``, until one sets the output ``flag``.
-
-        Returns how many did not, and the outputs ``kept`` as stacks, with a row for each replay.
-        """
-        results, is_set, passed = [x.new_empty(count, *x.shape) for x in kept], flag.numpy(), 0
+        self, stacks: list[Tensor], kept: list[Tensor], count: int, goes_on: Callable[[], bool]
+    ) -> list[Tensor]:
+        """Replay for each of the ``count`` rows of ``stacks``, while ``goes_on``, and stack the outputs ``kept``."""
+        results = [x.new_empty(count, *x.shape) for x in kept]
         fills = [(_array(x), _array(stack)) for x, stack in zip(self.inputs, stacks, strict=True)]
         keeps = [(_array(x), _array(stack)) for x, stack in zip(kept, results, strict=True)]
         try:
-            while passed < count:
+            for row in range(count):
                 for x, stack in fills:
-                    x[...] = stack[passed]
+                    x[...] = stack[row]
                 for call in self._bound:
                     call()
                 for x, stack in keeps:
-                    stack[passed] = x
-                if is_set:
+                    stack[row] = x
+                if not goes_on():
                     break
-                passed += 1
         finally:
             torch.autograd.graph.increment_version(self.changed)
-        return passed, results
+        return results
 
 
 def _array(x: Tensor) -> np.ndarray:

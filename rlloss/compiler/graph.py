@@ -178,20 +178,27 @@ class Graph:
     def can_run_each(self, count: int) -> bool:
         return isinstance(self.captured, Capture) and not self.calls <= self._next_audit < self.calls + count
 
-    def run_each(self, stacks: list[Tensor], kept: Collection[str], flag: str) -> tuple[int, Groups]:
-        """Run on each row of ``stacks``, until the one result in the group ``flag`` is not 0.
+    def run_each(self, stacks: list[Tensor], kept: Collection[str], flag: str, passed: Callable[[], None]) -> Groups:
+        """Run on each row of ``stacks`` and call ``passed``, until the one result in the group ``flag`` is not 0.
 
-        Returns how many runs came before that. The groups ``kept`` have a row for each, and the others are the last's.
+        The groups ``kept`` have a row for each run, and the others are the last run's.
         """
         groups, outputs = [group for group, _ in self.recording.outputs], self.captured.outputs
-        is_kept, count = [group in kept for group in groups], len(stacks[0])
+        is_kept, is_set = [group in kept for group in groups], outputs[groups.index(flag)].numpy()
+
+        def goes_on() -> bool:
+            self.calls += 1
+            if not is_set:
+                passed()
+            return not is_set
+
         with torch.no_grad(), _without_autocast():
             read, watched = list(itertools.compress(stacks, self._is_read)), list(itertools.compress(outputs, is_kept))
-            passed, rows = self.captured.replay_each(read, watched, outputs[groups.index(flag)], count)
+            rows = self.captured.replay_each(read, watched, len(stacks[0]), goes_on)
             marks = zip(outputs, is_kept, self._copied, strict=True)
-            results = [rows.pop(0) if stacked else x.clone() if copied else x for x, stacked, copied in marks]
-        self.calls += min(passed + 1, count)
-        return passed, self._grouped(results)
+            return self._grouped(
+                [rows.pop(0) if stacked else x.clone() if copied else x for x, stacked, copied in marks]
+            )
 
     def _grouped(self, outputs: list[Tensor]) -> Groups:
         results = iter(outputs)

@@ -17,7 +17,7 @@ from rlloss.compiler.optimizers import TracedSteps, count_on_device
 from rlloss.compiler.reach import Opaque
 from rlloss.compiler.traced import TOO_EARLY, Traced
 from rlloss.functional.ranks import active_group
-from rlloss.plumbing.entries import put
+from rlloss.plumbing.entries import put, unstack
 from rlloss.plumbing.faults import raise_arrived
 
 
@@ -43,18 +43,11 @@ class Outcome(NamedTuple):
         return self.code != 0 if self.skipped is None else (self.code != 0) | self.skipped
 
 
-class Round(NamedTuple):
-    """The results of several updates, as a row for each and a column for each name, and the refusal that ended them."""
-
-    names: tuple[str, ...]
-    table: Tensor
-    refused: Outcome | None
-
-
 class Stages(Protocol):
     """The eager half."""
 
     loss: Any
+    calls: int
     optimizers: list[Optimizer]
 
     def _settings(self) -> list[float]: ...
@@ -186,8 +179,11 @@ class TracedUpdate(Opaque):
                 _assign_gradients(self._unassigned)
             self._is_undisturbed, self._unassigned = False, None
 
-    def many(self, stack: TensorDictBase) -> Round | None:
-        """Update on each batch of ``stack`` without returning to Python, or do nothing if no graph allows that."""
+    def many(self, stack: TensorDictBase) -> tuple[tuple[str, ...], Tensor] | None:
+        """Update on each batch of ``stack`` in one loop over the kernels, or do nothing if no graph allows that.
+
+        Returns the names of the results, and a row of them for each update.
+        """
         raise_arrived()
         context = self._refresh()
         is_plain = self._inside and all(steps.is_fixed for steps in self._inside)
@@ -196,14 +192,17 @@ class TracedUpdate(Opaque):
         graph, tensors = found
         if graph.gives("foreign") or not graph.gives("stacked"):
             return None
-        passed, groups = graph.run_each(tensors, ("stacked", "entries"), "code")
+        update, before = self.update, self.update.calls
+        groups = graph.run_each(
+            tensors, ("stacked", "entries"), "code", lambda: setattr(update, "calls", update.calls + 1)
+        )
         _assign_gradients(groups)
-        ((names, table),), ((notes, code),) = groups["stacked"].items(), groups["code"].items()
-        if passed < len(stack):
-            return Round(names, table[:passed], Outcome({}, code, notes.causes))
+        (results,), ((notes, code),) = groups["stacked"].items(), groups["code"].items()
+        if code.item():
+            update._report(Outcome({}, code, notes.causes), unstack(stack)[update.calls - before])
         for key, x in groups.get("entries", {}).items() if not stack.is_locked else ():
             put(stack, key, x)
-        return Round(names, table, None)
+        return results
 
     def __call__(self, batch: TensorDictBase) -> dict[str, Tensor]:
         raise_arrived()

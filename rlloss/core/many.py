@@ -10,18 +10,17 @@ from torch import Tensor
 
 from rlloss.functional.shapes import widen
 from rlloss.plumbing.entries import unstack
-from rlloss.plumbing.faults import BatchError
 
 Batches: TypeAlias = TensorDictBase | Sequence[TensorDictBase]
 
 
 def is_stack(batches: Batches) -> TypeGuard[TensorDictBase]:
-    if isinstance(batches, TensorDictBase) and batches.ndim < 2:
+    if isinstance(batches, TensorDictBase) and (batches.ndim < 2 or not len(batches)):
         raise ValueError(
-            f"many takes batches as [updates, *batch], and these have the size {list(batches.shape)}. "
+            f"many takes batches as [updates, *batch], at least one, and these have the size {list(batches.shape)}. "
             "Reshape them, or call the update itself."
         )
-    return isinstance(batches, TensorDictBase) and len(batches) > 0
+    return isinstance(batches, TensorDictBase)
 
 
 def list_batches(batches: Batches) -> list[TensorDictBase]:
@@ -39,7 +38,7 @@ def update_on_each(
     for position, batch in enumerate(each):
         try:
             outputs.append(update(batch))
-        except BatchError as error:
+        except Exception as error:
             note_position(error, position, len(each))
             raise
     if isinstance(batches, TensorDictBase) and not batches.is_locked:
@@ -47,7 +46,7 @@ def update_on_each(
     return _means(outputs)
 
 
-def note_position(error: BatchError, position: int, count: int) -> None:
+def note_position(error: Exception, position: int, count: int) -> None:
     error.add_note(f"That was at batch {position} of {count}. The updates before it have been made.")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rlloss.compiler.recorder import TraceError
-from rlloss.compiler.update import Outcome, Round, TracedUpdate
+from rlloss.compiler.update import Outcome, TracedUpdate
 from rlloss.core.backward import Backward
 from rlloss.core.clipping import clip_, size_of
 from rlloss.core.fault_messages import NOT_FINITE, explain
@@ -271,21 +271,18 @@ class Update:
         Returns the mean of each metric, over the calls that give it and are not skipped. ``td_error`` reaches
         ``batches``. A traced update checks its guards once for all of them, and takes a stack faster than a list.
         """
-        if is_stack(batches) and self._traced is not None and not self.every and (made := self._traced.many(batches)):
-            return new_batch(self._finish(made, batches), torch.Size())
+        if is_stack(batches) and self._traced is not None and not self.every:
+            before = self.calls
+            try:
+                results = self._traced.many(batches)
+            except Exception as error:
+                note_position(error, self.calls - before, len(batches))
+                raise
+            if results is not None:
+                return new_batch(column_means(*results), torch.Size())
         each = list_batches(batches)
         with nullcontext() if self._traced is None else self._traced.undisturbed():
             return new_batch(update_on_each(self._call, each, batches), torch.Size())
-
-    def _finish(self, made: Round, batches: TensorDictBase) -> dict[str, Tensor]:
-        self.calls += (position := len(made.table))
-        if made.refused is not None:
-            try:
-                self._report(made.refused, list_batches(batches)[position])
-            except BatchError as error:
-                note_position(error, position, len(batches))
-                raise
-        return column_means(made.names, made.table)
 
     def _try_compiling(self) -> None:
         """Compile from now on, or say in one line why not."""

@@ -88,12 +88,18 @@ def half_range_of(actor: Any, action_spec: Any = None) -> Tensor | None:
     return torch.where(high > low, (high - low) / 2, 1.0)
 
 
+class NoRoomError(ValueError):
+    """An element of the action can take only one value, so it has no density."""
+
+
 def check_room(low: Any, high: Any) -> None:
     """Refuse bounds between which no density exists."""
-    if (equal := low >= high) is not False and (equal := torch.as_tensor(equal).flatten()).any():
-        raise ValueError(
-            f"Element {int(equal.nonzero()[0])} of the action has no room between its bounds: low is {low} and high "
-            f"is {high}. Leave that element out of the action."
+    if (equal := low >= high) is not False and (equal := torch.as_tensor(equal)).any():
+        first = int(equal.flatten().nonzero()[0])
+        low, high = (float(torch.as_tensor(x).expand(equal.shape).flatten()[first]) for x in (low, high))
+        raise NoRoomError(
+            f"Element {first} of the action has no room between its bounds: low is {low:g} and high is {high:g}. "
+            "Leave that element out of the action."
         )
 
 

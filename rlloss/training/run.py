@@ -23,6 +23,7 @@ from rlloss.core.loss import Loss
 from rlloss.core.update import Update
 from rlloss.functional import across_ranks
 from rlloss.migrations import updates_made
+from rlloss.networks.policies import NoRoomError
 from rlloss.plots import plot_learning_curves
 from rlloss.plumbing.faults import BatchError
 from rlloss.training import files
@@ -113,6 +114,8 @@ class Run:
                     self._metrics.write(self.frames)  # If a non-finite loss came first, that is the cause to report.
             if isinstance(error, BatchError):
                 raise RunError(f"At frame {self.frames}: {error} The last checkpoint is kept.") from error
+            if isinstance(error, NoRoomError):
+                raise RunError(f"{error} Or try td3 or ppo.") from error
             if self.processes.lost_one(error):
                 raise RunError(
                     f"Another process of the run has stopped, at frame {self.frames}. Continue from the last "

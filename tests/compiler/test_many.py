@@ -142,3 +142,24 @@ def test_a_learning_rate_that_a_compiled_graph_lowers_is_followed_within_a_stack
             update.many(stack(start))
         weights.append(loss.state_dict())
     assert_close(*weights, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_error_in_a_compiled_kernel_leaves_the_count_of_the_updates_before_it():
+    class Lookup(Fit):
+        def terms(self, ctx):
+            return {"loss_fit": self.net(torch.eye(3)[ctx["row"]]).square()}
+
+    update, batches = updater(Lookup(), True), stack(0).set("row", torch.ones(5, 8, dtype=torch.long))
+    for _ in range(2):
+        update.many(batches)
+    batches["row"][3, 0] = 7
+    with pytest.raises(RuntimeError, match="out of bounds") as caught:
+        update.many(batches)
+    assert "batch 3 of 5" in caught.value.__notes__[0]
+    assert update.calls == update.optimizers[0].state[update.loss.net[0].weight]["step"] == 13
+
+
+def test_an_empty_stack_is_refused():
+    with pytest.raises(ValueError, match=r"at least one, and these have the size \[0, 8\]"):
+        updater(Fit(), False).many(stack(0)[:0])

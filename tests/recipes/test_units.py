@@ -137,3 +137,8 @@ def test_a_logged_loaded_or_exported_action_is_the_one_that_is_executed(space, t
     (exported,) = torch.export.load(tmp_path / "policy.pt2").module()(observation)
     assert_close(exported, mode(policy, observation=observation)["action"])
     assert evaluate(policy, env, 2)["eval_return_mean"] == evaluate_run(tmp_path, episodes=2)["eval_return_mean"]
+
+
+def test_an_action_that_cannot_vary_is_refused_in_one_line(tmp_path, capsys):
+    assert main([*tiny_run("sac", tmp_path), "--env", LEVER, "--env-kwargs", '{"low": 5, "high": 5}']) == 1
+    assert "Element 0 of the action has no room between its bounds: low is 5 and high is 5" in capsys.readouterr().err
