@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent
 from torchrl.modules import GRUModule, LSTMModule, TransformerModule
 
-from rlloss.batch.episodes import EpisodeKeys, finite_rows, read_terminated
+from rlloss.batch.episodes import EpisodeKeys, episode_keys, finite_rows, read_terminated
 from rlloss.batch.missing_successors import complete_next, leave_out_lost
 from rlloss.batch.order import restart_networks
 from rlloss.batch.repeated_ends import check_no_end_repeats
@@ -150,7 +150,7 @@ class Context(Rows):
         A terminated row whose ``in_keys`` are not finite there has no final observation, and is masked. ``keys`` are
         the term's ``tensor_keys``, if it can rename the flags.
         """
-        keys = keys or EpisodeKeys()
+        keys = episode_keys(keys)
         leave_out_lost(self, keys, in_keys)
         terminated = read_terminated(self, keys).reshape(*self.shape, -1).any(-1)
         finite = torch.ones_like(terminated)
@@ -160,7 +160,7 @@ class Context(Rows):
 
     def successors(self, in_keys: Sequence[Key], keys: Any = None) -> TensorDictBase:
         """The ``"next"`` entries for a network that reads ``in_keys``; a terminated row holds its own observation."""
-        keys = keys or EpisodeKeys()
+        keys = episode_keys(keys)
         complete_next(self, keys, in_keys)
         for key in in_keys:
             if key != keys.is_init and key not in self.memory:

@@ -1,7 +1,7 @@
 """Where episodes end, where a recursion over time is cut, and what follows a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -24,6 +24,13 @@ class EpisodeKeys:
     traj_ids: Key = ("collector", "traj_ids")
     index: Key = "index"
     steps_to_next_obs: Key = "steps_to_next_obs"
+
+
+def episode_keys(keys: Any) -> EpisodeKeys:
+    """Those of a term's ``tensor_keys``, and the usual ones for the names that it does not declare."""
+    if isinstance(keys, EpisodeKeys):
+        return keys
+    return EpisodeKeys(**{x.name: getattr(keys, x.name) for x in fields(EpisodeKeys) if hasattr(keys, x.name)})
 
 
 def _flag(rows: Rows, key: Key, like: Tensor | None) -> Tensor | None:

@@ -103,7 +103,8 @@ def _findings(
     for (i, a), (j, b) in itertools.combinations(enumerate(norms), 2):
         cosine, network = min((_cosine(x, i, j), network) for network, x in products.items())
         if cosine < OPPOSED:
-            yield f"{a} opposes {b} on {network}: their cosine there is {cosine:.2f}. Check the signs, or the weights."
+            advice = "Unless one is meant to balance the other, check the signs, or the weights."
+            yield f"{a} opposes {b} on {network}: their cosine there is {cosine:.2f}. {advice}"
     if any(norm for row in norms.values() for norm in row.values()):
         for network in (x for x in products if not any(row[x] for row in norms.values())):
             if not any(network in each for each in declared.values()):

@@ -5,6 +5,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
@@ -13,9 +14,15 @@ from rlloss.testing import routes
 from rlloss.testing.adapters import AdaptedEstimator, FunctionLoss, Group, as_estimator, read_trains
 from rlloss.testing.catalog import ESTIMATOR_CHECKS, GRADIENT_LAWS, LOSS_CHECKS, Checks
 from rlloss.testing.differences import compare_slopes, hold_estimates
-from rlloss.testing.probe import Probe, failure
+from rlloss.testing.probe import Probe, failure, named_parameters
 from rlloss.testing.report import Report
 from rlloss.testing.running import Names, run
+
+MOST_WEIGHTS = 30_000_000
+
+
+def _size(loss: LossModule) -> int:
+    return sum(p.numel() for p in named_parameters(loss).values() if not is_lazy(p))
 
 
 def is_loss(x: Any) -> bool:
@@ -127,6 +134,11 @@ def check_loss(
     _check_loss_type(loss)
     if trains is not None and isinstance(loss, FunctionLoss):
         raise TypeError("Give a function's trains to as_loss.")
+    if only is None and isinstance(loss, LossModule) and (size := _size(loss)) > MOST_WEIGHTS:
+        raise ValueError(
+            f"The checks keep many copies of a loss, and this one has {size:,} weights, over their limit of "
+            f"{MOST_WEIGHTS:,}. Build it on small networks of the same architecture, or pick a few checks with only=."
+        )
     given = None if trains is None else read_trains(trains)
     return run(loss, batch, LOSS_CHECKS, only=only, skip=skip, seed=seed, trains=given)
 

@@ -88,7 +88,10 @@ def check_renaming(probe: Probe) -> None:
         for old, to in moves.items():
             batch.set(to, batch.pop(old))
         when = f"After set_keys({names[0]}={new!r}) and the same renaming in the batch"
-        cause = f"the key {key!r} written out in the code, instead of self.tensor_keys.{names[0]}."
+        cause = (
+            f"the key {key!r} written out. Declare {names[0]} in the term's _AcceptedKeys, "
+            f"and read self.tensor_keys.{names[0]}."
+        )
         with blaming(when, cause):
             try:
                 module.set_keys(**dict.fromkeys(names, new))

@@ -118,7 +118,8 @@ def check_terminal(probe: Probe, fill: float = math.nan) -> None:
     when = "With NaN as the next observation of terminated rows"
     cause = (
         "multiplying by (1 - terminated), or a select after the network instead of before it. Take targets from an "
-        "estimator; a term that learns from the next observation uses ctx.following and sets reads_final_observation."
+        "estimator; a term that learns from the next observation uses ctx.following, and its class sets "
+        "reads_final_observation = True."
     )
     with blaming(when, cause):
         if reads_final_observation(probe.module):

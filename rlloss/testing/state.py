@@ -164,8 +164,8 @@ def check_float64(probe: Probe) -> None:
     for name, x in probe.objectives(outputs).items():
         if x.dtype != torch.float64:
             raise failure(f"In float64, {name} comes out as {x.dtype}.", cause)
-    if narrowings.dtype is not None:
-        raise failure(f"In float64, a value on the way to an objective is cast to {narrowings.dtype}.", cause)
+    if narrowings.found is not None:
+        raise failure(f"In float64, a value on the way to an objective is cast to {narrowings.found}.", cause)
 
 
 def _last_own_line(error: BaseException) -> str:

@@ -1,5 +1,8 @@
 """Modes that watch or steer the operations of one call."""
 
+import sys
+import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,15 +92,19 @@ class HeldQuantiles(TorchFunctionMode):
 
 
 class Narrowings(TorchDispatchMode):
-    """Notes the first dtype that a float64 tensor with a graph is cast down to."""
+    """Notes the first place at which a float64 tensor with a graph is cast down, and to what."""
 
-    dtype: torch.dtype | None = None
+    found: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and args[0].requires_grad and out.is_floating_point():
-            narrowed = args[0].dtype == torch.float64 and out.dtype != torch.float64
-            self.dtype = self.dtype or (out.dtype if narrowed else None)
+        is_cast = func is torch.ops.aten._to_copy.default and args[0].requires_grad and out.is_floating_point()
+        if is_cast and args[0].dtype == torch.float64 and out.dtype != torch.float64 and self.found is None:
+            frames = (x for x, _ in traceback.walk_stack(sys._getframe(1)) if x.f_code.co_name != "__torch_function__")
+            frame = next(x for x in frames if not x.f_globals.get("__name__", "").startswith("torch."))
+            # Hugging Face's norms and adapters do so on purpose.
+            if not frame.f_globals.get("__name__", "").startswith(("transformers.", "peft.")):
+                self.found = f"{out.dtype}, at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         return out
 
 

@@ -74,6 +74,7 @@ def _density(e: Experiment, draw: Op) -> Density | None:
     scorers = {id(op.method.distribution) for op in e.base.returned_by("log_prob") if op.method and op.place in moving}
     own = {id(draw.method.distribution)} if draw.method else set()
     squares = any(x.shape == noise.shape and not differs(x, noise.square(), 1e-6).any() for x in moving.values())
+    squares = squares or any(op.inputs[1:] == [draw.out] * 2 for op in e.base.named("addcmul"))
     if not (squares or scorers & own) or len(scorers) > 1:
         return None  # In a ratio of two densities, the terms of a tanh cancel.
 

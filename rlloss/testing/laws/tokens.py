@@ -121,7 +121,7 @@ def check_next_token(e: Experiment) -> None:
                     gradient = pad(e.base.gradient(op.out, objective), (0, 0, 0, missing))
                     applies = applies or bool(gradient.any())
                     _check_logits(name, gradient, ids, counted)
-    need(applies, "it trains no whole tensor of logits")
+    need(applies, "it trains no [N, T, vocabulary] logits of its own")
 
 
 _AFTER_LOGITS = {"getitem", "div", "mul", "view", "reshape", "flatten", "contiguous", "transpose", "permute"}
