@@ -26,11 +26,14 @@ class EpisodeKeys:
     steps_to_next_obs: Key = "steps_to_next_obs"
 
 
+_NAMES = tuple(field.name for field in fields(EpisodeKeys))
+
+
 def episode_keys(keys: Any) -> EpisodeKeys:
     """Those of a term's ``tensor_keys``, and the usual ones for the names that it does not declare."""
     if isinstance(keys, EpisodeKeys):
         return keys
-    return EpisodeKeys(**{x.name: getattr(keys, x.name) for x in fields(EpisodeKeys) if hasattr(keys, x.name)})
+    return EpisodeKeys(**{name: getattr(keys, name) for name in _NAMES if hasattr(keys, name)})
 
 
 def _flag(rows: Rows, key: Key, like: Tensor | None) -> Tensor | None:
