@@ -12,18 +12,12 @@ from rlloss.cli import main
 
 PAGE = Path(__file__).parents[1] / "docs" / "scores.md"
 OUT = Path("runs/scores")
-# Runs that have no row on the page yet, with their numbers of seeds.
-UNMEASURED = {
-    "xqc --env Hopper-v5 --preset mujoco --frames 50000 --compile": 3,
-    "xqc --env HalfCheetah-v5 --preset mujoco --frames 50000 --compile": 3,
-    "xqc --env dm_control/cheetah-run-v0 --preset dmc --eval-episodes 20 --frames 50000 --compile": 1,
-}
 
 
 def rows():
-    """What follows `rlloss train` in each command on the page or still to be measured, and how many seeds it has."""
-    found = re.findall(r"^\| `(?:rlloss train )?(.+?)` \| (.+?) \|", PAGE.read_text(), re.MULTILINE)
-    return UNMEASURED | {command: seeds.count(", ") + 1 for command, seeds in found}
+    """What follows `rlloss train` in each command on the page, and how many seeds it has."""
+    found = re.findall(r"^\| `rlloss train (.+?)` \| (.+?) \|", PAGE.read_text(), re.MULTILINE)
+    return {command: seeds.count(", ") + 1 for command, seeds in found}
 
 
 def logs():
