@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictPrioritizedReplayBuffer
 
+import rlloss
 from rlloss.cli import main
 from rlloss.training import NStepRows, Run, checkpoints, group_runs, score_table
 from rlloss.training.files import read_json, read_tensors, write_tensors
@@ -135,21 +136,18 @@ def test_what_moves_now_and_then_resumes_in_phase(recipe, flags, made, period, c
     if not counted:
         stored = read_tensors(tmp_path / "checkpoint.pt")
         write_tensors(tmp_path / "checkpoint.pt", {name: x for name, x in stored.items() if name != "updates"})
-    moved, observed = [], Run.observed
+    moved, call = [], rlloss.Update._call
 
-    def watched(run, loss, step, **options):
-        def delayed():
-            part = loss["critic"].slow if recipe == "dreamer-v3" else loss["actor"].actor
-            return torch.cat([x.flatten() for x in part.state_dict().values()])
+    def delayed(loss):
+        part = loss["critic"].slow if recipe == "dreamer-v3" else loss["actor"].actor
+        return torch.cat([x.flatten() for x in part.state_dict().values()])
 
-        def noting(batch):
-            before, out = delayed(), step(batch)
-            moved.append(not torch.equal(before, delayed()))
-            return out
+    def noting(update, batch):
+        before, out = delayed(update.loss), call(update, batch)
+        moved.append(not torch.equal(before, delayed(update.loss)))
+        return out
 
-        return observed(run, loss, noting, **options)
-
-    monkeypatch.setattr(Run, "observed", watched)
+    monkeypatch.setattr(rlloss.Update, "_call", noting)
     assert resume(recipe, tmp_path, "--frames 120") == 0
     assert len(moved) > period
     assert moved == [number % period == 0 for number in range(made, made + len(moved))]
