@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from rlloss.core.loss import Loss
 from rlloss.core.many import Batches, is_stack, list_batches, update_on_each
@@ -18,11 +19,15 @@ UPDATES_WORTH_COMPILING, STEPS_WORTH_COMPILING = 8_000, 50_000
 GROUP, GROUP_BYTES = 32, 16 << 20
 
 
+def _bytes(batch: TensorDictBase) -> int:
+    return sum(x.numel() * x.element_size() for x in batch.values(True, True) if isinstance(x, Tensor))
+
+
 def in_groups(batches: Iterable[TensorDictBase]) -> Iterator[list[TensorDictBase]]:
     """``batches`` in lists for ``update.many``: 32 at a time, or as many as fit in 16 MiB."""
     group, size = list[TensorDictBase](), 0
     for batch in batches:
-        size = size or max(1, min(GROUP, GROUP_BYTES // max(1, batch.bytes())))
+        size = size or max(1, min(GROUP, GROUP_BYTES // max(1, _bytes(batch))))
         group.append(batch)
         if len(group) == size:
             yield group
