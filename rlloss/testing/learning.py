@@ -11,6 +11,7 @@ from torchrl.envs import ExplorationType
 
 from rlloss.plumbing.entries import scratch
 from rlloss.plumbing.modes import exploring
+from rlloss.testing.adapters import FunctionLoss
 from rlloss.testing.edits import shake, value_keys, writers
 from rlloss.testing.learner import UPDATES_PER_BATCH, Learner
 from rlloss.testing.probe import Probe, difference, isolated
@@ -71,8 +72,10 @@ def _errors(learner: Learner, world: World, played: list[Tensor]) -> dict[str, M
     rows["is_init"] = torch.ones(len(rows), 1, dtype=torch.bool)
     with exploring(ExplorationType.DETERMINISTIC):
         if learner.policy is not None:
-            # A policy and a multiplier circle around their answer, and only their averages reach it.
-            amounts = torch.stack(played).mean(0) if played else world.amount(learner.policy(rows.clone())["action"])
+            if played:  # A policy and a multiplier circle around their answer, and only their averages reach it.
+                amounts = torch.stack(played).mean(0)
+            else:  # A plain function may sample, whatever the exploration type.
+                amounts = world.amount(learner.policy(rows.clone())["action"]).reshape(draws, -1).median(0).values
             for name, state, amount in zip(world.names, world.states, amounts.tolist(), strict=False):
                 right = state.allowed if name in CONSTRAINED else state.best if name == "bandit" else None
                 if right is not None and not abs(amount - right) <= ACTION_TOLERANCE:
@@ -174,8 +177,10 @@ def check_learning(
             if actions == "tokens":
                 return token_errors(learner, updates, lr)
             played = _train(learner, world := World(names, problem.discrete), updates, lr, good_data)
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError, IndexError) as error:
             if all(p.isfinite().all() for p in learner.parameters()):
+                if actions != "tokens" and isinstance(learner.loss, FunctionLoss):
+                    error.add_note(f"The batches are [{ENVS}, {STEPS}]. For flat ones, start with batch.reshape(-1).")
                 raise
             return dict.fromkeys(names, Miss("the weights are no longer finite"))
         return _errors(learner, world, played)
