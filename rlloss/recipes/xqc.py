@@ -125,7 +125,7 @@ def train(config: Config) -> dict[str, Any]:
             scale_rewards(rollout, returns, config.gamma)  # For its statistics: the buffer keeps the raw rewards.
             updates, scale = due_updates(run, config), returns.std.clamp_min(1e-2).float()
             for batches in draw_stacks(buffer, len(updates)):
-                update.many([batch.set(("next", "reward"), batch["next", "reward"] / scale) for batch in batches])
+                update.many(batches.set(("next", "reward"), batches["next", "reward"] / scale))
             if updates and run.logging:
                 run.record({**loss.diagnostics(batches[-1]), "reward_scale": scale})
         return run.finish(actor)
