@@ -44,15 +44,16 @@ def _checkpointing(modules: list[nn.Module]) -> Iterator[None]:
 @contextmanager
 def _unpacked() -> Iterator[None]:
     """Hugging Face's models wait for the device to see whether a row holds several sequences, and ours never do."""
-    masks, thread = sys.modules.get("transformers.masking_utils"), threading.get_ident()
+    masks, threads = sys.modules.get("transformers.masking_utils"), {threading.get_ident()}
     scope, name = {} if masks is None else vars(masks), "find_packed_sequence_indices"
     if (usual := scope.get(name)) is None:
         yield
         return
-    scope[name] = lambda *args: None if threading.get_ident() == thread else usual(*args)
+    scope[name] = lambda *args: None if threading.get_ident() in threads else usual(*args)
     try:
         yield
     finally:
+        threads.clear()  # Another thread's block may put this stand-in back.
         scope[name] = usual
 
 
