@@ -168,7 +168,7 @@ class Capture:
 
 
 def _array(x: Tensor) -> np.ndarray:
-    """NumPy copies a small row in a tenth of PyTorch's time."""
+    """NumPy copies a small row without PyTorch's dispatcher."""
     return (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 

@@ -11,8 +11,7 @@ from rlloss.testing.report import need
 
 
 def check_micro_batches(probe: Probe) -> None:
-    need(any("input_ids" in key for key in map(str, probe.batch.keys(True))), "it is asked of losses on tokens only")
-    sequences_in(probe.batch)
+    sequences_in(probe.batch, "it is asked of losses on tokens only")
     need(len(probe.batch) > 1 and probe.parameters, "the batch has only one sequence")
 
     def gradients(count: int) -> Result:

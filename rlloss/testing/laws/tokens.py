@@ -17,11 +17,11 @@ from rlloss.testing.report import need
 Path = tuple[str, ...]
 
 
-def sequences_in(batch: TensorDictBase) -> list[Path]:
+def sequences_in(batch: TensorDictBase, otherwise: str = "the batch has no input_ids") -> list[Path]:
     """Where the batch holds ``input_ids``: at its root, or under names such as ``chosen``."""
     paths = [(key,) if isinstance(key, str) else key for key in batch.keys(True, True)]
     found = [path[:-1] for path in paths if path[-1] == "input_ids" and batch[path].ndim == 2 and batch.ndim == 1]
-    need(found, "the batch has no input_ids")
+    need(found, otherwise)
     return found
 
 

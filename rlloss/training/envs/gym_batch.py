@@ -74,7 +74,6 @@ class GymBatch(EnvBase):
         self.paused = np.zeros(count, bool)
         self._observation = np.zeros(observation.shape, np.uint8 if spaces.pixels else np.float32)
         self._earned, self.ended = np.zeros(count), np.zeros(count, bool)
-        self._never = np.zeros(count, bool)
         self._no_flags = torch.zeros((4, count, 1), dtype=torch.bool, device=device).unbind()
         self._action_space: Any = self.copies[0].action_space
         #: Whether any episode has begun.
@@ -168,21 +167,19 @@ class GymBatch(EnvBase):
         return tensordict
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        reward, ends = np.zeros(self._count), {}
+        reward, flags = np.zeros(self._count), np.zeros((4, self._count), bool)
         for i, result in self._results(self._stepper.step, self._actions(tensordict), self.paused):
             observation, reward[i : i + 1], terminated, truncated, info = result
             self._observe(i, observation, info)
             if terminated or truncated:
-                ends[i] = bool(terminated), bool(truncated)
-        flags = np.zeros((4, self._count), bool) if ends else None
-        self.ended.fill(False)
-        for i, (terminated, truncated) in ends.items():
-            flags[:3, i], self.ended[i] = (True, terminated, truncated), True  # type: ignore[index]
+                flags[:3, i] = True, bool(terminated), bool(truncated)
         np.add(self._steps, 1, out=self._steps)
-        self._check(reward, self._never if flags is None else flags[1])
+        self._check(reward, flags[1])
         np.add(self._earned, reward, out=self._earned)
-        self.returns.extend(self._earned[i].item() for i in ends)
-        following = self._state(flags)
+        self.ended[:] = flags[0]
+        if ends := np.count_nonzero(self.ended):
+            self.returns.extend(self._earned[self.ended].tolist())
+        following = self._state(flags if ends else None)
         reward = np.sign(reward) if self._clip_rewards else reward
         put(following, "reward", self._tensor(reward.astype(np.float32)[:, None]))
         return following
